@@ -1,0 +1,1 @@
+"""The traffic model and profiler-trace summaries."""

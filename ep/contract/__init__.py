@@ -1,0 +1,1 @@
+"""What every backend promises: config, results, limits and errors."""

@@ -1,0 +1,32 @@
+"""What dispatch returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(kw_only=True, eq=False)
+class Dispatched:
+    """The rows that this rank's experts must process.
+
+    N is `num_rows` for an exact result, and the backend's capacity for a sync-free one. S is `top_k` in
+    the rank layout and 1 in the expert layout. A padding row has only ids of -1; the rest of it is undefined.
+    """
+
+    rows: torch.Tensor
+    """[N, hidden] in `config.dtype`, or float8_e4m3fn with FP8."""
+    scales: torch.Tensor | None = None
+    """With FP8, [N, config.scale_columns]: float32, or int32 of four UE8M0 exponents, the lowest byte first."""
+    topk_ids: torch.Tensor
+    """[N, S] local expert numbers; -1 for an unused slot or another rank's expert."""
+    topk_weights: torch.Tensor
+    """[N, S] float32. Defined only where the id is not -1."""
+    num_rows: int | torch.Tensor
+    """Rows in use, alignment padding included: an int if exact, else a 0-d tensor on the device."""
+    expert_counts: torch.Tensor | None = None
+    """[local experts] slots that chose each local expert."""
+    expert_offsets: torch.Tensor | None = None
+    """In the expert layout, [local experts + 1]: each expert's first row, then `num_rows`."""
+    handle: Any
+    """Opaque; combine takes it."""

@@ -1,0 +1,61 @@
+"""The ranks that take part in an exchange."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ep.contract.errors import InputError, PeerError
+
+
+class Group:
+    """A torch.distributed group and this rank's device. A subclass stands for ranks that are streams."""
+
+    rank: int
+    size: int
+    device: torch.device
+    process_group: dist.ProcessGroup | None
+    streams = False
+    """Whether the ranks are threads of one process, each with a CUDA stream on the same GPU."""
+
+    def __init__(self, process_group: dist.ProcessGroup | None = None, device: torch.device | str | None = None):
+        """Wrap `process_group` (default: the world). `device` defaults to the current GPU, or else the CPU."""
+        if not dist.is_initialized():
+            raise InputError("torch.distributed is not initialised: call init_process_group first")
+        self.process_group = dist.group.WORLD if process_group is None else process_group
+        if not isinstance(self.process_group, dist.ProcessGroup):
+            raise InputError(f"expected a torch.distributed group that holds this rank, got {process_group!r}")
+        self.rank = dist.get_rank(self.process_group)
+        self.size = dist.get_world_size(self.process_group)
+        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if self.device.type == "cuda" and self.device.index is None:
+            self.device = torch.device("cuda", torch.cuda.current_device())
+
+    @staticmethod
+    def of(group: "Group | dist.ProcessGroup | None") -> "Group":
+        """`group` itself, or the torch group wrapped."""
+        return group if isinstance(group, Group) else Group(group)
+
+    def barrier(self) -> None:
+        """Wait on the host until every rank has called this."""
+        self.all_gather_object(None)
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """Every rank's `value`, in rank order."""
+        values: list[Any] = [None] * self.size
+        try:
+            dist.all_gather_object(values, value, group=self.process_group)
+        except RuntimeError as error:
+            raise PeerError(f"rank {self.rank} lost a peer in a host collective: {error}") from error
+        return values
+
+    @contextmanager
+    def together(self, phase: str, timeout_s: float) -> Iterator[None]:
+        """Bracket the launch of kernels that wait for peers. It does nothing between processes.
+
+        Stream ranks meet on the host at both ends. Loading a kernel or allocating can sync the device,
+        and would deadlock against a kernel that is waiting for this rank; so do neither inside.
+        """
+        yield

@@ -1,0 +1,70 @@
+"""Host-side checks of a call's tensors and of the ranks' configs."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ep.contract.config import Config
+from ep.contract.errors import InputError
+from ep.contract.group import Group
+
+INTEGERS = (torch.int64, torch.int32)
+
+
+def check_tensor(
+    name: str, value: object, shape: Sequence[int], dtypes: Sequence[torch.dtype], device: torch.device
+) -> torch.Tensor:
+    """Return `value` if it is a dense tensor of this shape, one of these dtypes and this device."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        raise InputError(f"{name} must be a dense tensor, not {type(value).__name__}")
+    if value.shape != tuple(shape):
+        raise InputError(f"{name} has shape {list(value.shape)}, wanted {list(shape)}")
+    if value.dtype not in dtypes:
+        raise InputError(f"{name} has dtype {value.dtype}, wanted {' or '.join(map(str, dtypes))}")
+    if value.device != device:
+        raise InputError(f"{name} is on device {value.device}, wanted {device}")
+    return value
+
+
+def check_rows(config: Config, device: torch.device, x: object, scales: object) -> int:
+    """Check the rows given to dispatch, and return the token count."""
+    if not isinstance(x, torch.Tensor) or x.dim() != 2:
+        given = f"shape {list(x.shape)}" if isinstance(x, torch.Tensor) else type(x).__name__
+        raise InputError(f"x must be a tensor of shape [tokens, {config.hidden}], not {given}")
+    tokens = x.shape[0]
+    if tokens > config.max_tokens:
+        raise InputError(f"x has {tokens} tokens, but max_tokens is {config.max_tokens}")
+    if scales is None:
+        if config.fp8 and x.dtype == torch.float8_e4m3fn:
+            raise InputError("x is already FP8, so dispatch needs its scales=")
+        check_tensor("x", x, (tokens, config.hidden), (config.dtype,), device)
+    elif not config.fp8:
+        raise InputError("scales were given, but the config has fp8=False")
+    else:
+        check_tensor("x", x, (tokens, config.hidden), (torch.float8_e4m3fn,), device)
+        check_tensor("scales", scales, (tokens, config.scale_columns), (config.scale_dtype,), device)
+    return tokens
+
+
+def check_routing(
+    config: Config, device: torch.device, tokens: int, topk_ids: object, topk_weights: object
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Check all of the ids and weights but their values, which would need a host sync."""
+    shape = (tokens, config.top_k)
+    return (
+        check_tensor("topk_ids", topk_ids, shape, INTEGERS, device),
+        check_tensor("topk_weights", topk_weights, shape, (torch.float32,), device),
+    )
+
+
+def agree_on_config(group: Group, config: Config) -> None:
+    """Collective. Raise on every rank if the ranks' configs differ in anything but `timeout_s`."""
+    configs = group.all_gather_object(config.to_json() if isinstance(config, Config) else None)
+    if None in configs:
+        raise InputError(f"the config on rank {configs.index(None)} is not an ep.Config")
+    for rank, other in enumerate(configs):
+        for name, value in other.items():
+            if name != "timeout_s" and value != configs[0][name]:
+                raise InputError(
+                    f"the ranks' configs differ: {name} is {configs[0][name]} on rank 0 and {value} on rank {rank}"
+                )

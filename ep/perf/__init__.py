@@ -1,0 +1,1 @@
+"""Timing, results, baselines, the gate and history."""

@@ -1,0 +1,1 @@
+"""Peer memory inside a node, and lanes between nodes."""

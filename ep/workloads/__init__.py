@@ -1,0 +1,1 @@
+"""Cases, routing patterns, model shapes and byte counts."""
