@@ -1,7 +1,21 @@
 """results.json: the timings of one run. Measuring and judging meet only here."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
+
+from ep.contract.errors import InputError
+from ep.contract.stored import decode, read_document, write_document
+
+FORMAT = "ep-results"
+VERSION = 1
+MAX_CASES = 10_000
+MAX_NAME_LENGTH = 1000
+MIN_TIME_US, MAX_TIME_US = 1e-6, 1e12
+
+Key = tuple[str, str]  # backend, case
 
 
 @dataclass(kw_only=True)
@@ -19,6 +33,10 @@ class Measurement:
     transport: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # the shape and options that were timed
 
+    @property
+    def key(self) -> Key:
+        return self.backend, self.case
+
 
 @dataclass(kw_only=True)
 class Failure:
@@ -27,6 +45,10 @@ class Failure:
     backend: str
     case: str
     message: str
+
+    @property
+    def key(self) -> Key:
+        return self.backend, self.case
 
 
 @dataclass(kw_only=True)
@@ -40,3 +62,95 @@ class Results:
     failures: list[Failure] = field(default_factory=list)
     sick: list[str] = field(default_factory=list)  # the doctor's findings, if the runner was not fit to time
     selection: list[str] | None = None  # the case patterns asked for; None means the whole gated set
+
+
+def read_results(path: Path | str) -> Results:
+    return results_from_json(read_document(path, FORMAT, VERSION), path)
+
+
+def results_from_json(document: dict[str, Any], source: object) -> Results:
+    """The inverse of dataclasses.asdict, with every check that a file gets."""
+    results = decode(Results, document, source)
+    validate(results, source)
+    return results
+
+
+def write_results(results: Results, path: Path | str) -> None:
+    validate(results, f"the results for {path}")
+    write_document(path, FORMAT, VERSION, asdict(results))
+
+
+def parse_date(text: str) -> datetime:
+    """A date without a zone is UTC."""
+    try:
+        moment = datetime.fromisoformat(text)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise InputError(f"the date {text[:60]!r} is not ISO 8601, such as 2026-03-14T09:30:00Z") from None
+
+
+def validate(results: Results, source: object) -> None:
+    try:
+        _check_name("runner key", results.runner)
+        parse_date(results.date)
+        validate_measurements(results.measurements)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+
+
+def validate_measurements(measurements: Sequence[Measurement]) -> None:
+    if len(measurements) > MAX_CASES:
+        raise InputError(f"{len(measurements)} cases are more than the limit of {MAX_CASES}")
+    seen = set()
+    for measurement in measurements:
+        _check_name("backend", measurement.backend)
+        _check_name("case", measurement.case)
+        name = f"case {measurement.case!r} of {measurement.backend!r}"
+        if measurement.key in seen:
+            raise InputError(f"{name} appears twice")
+        seen.add(measurement.key)
+        if not measurement.launches_us:
+            raise InputError(f"{name} has no launches")
+        for time_us in measurement.launches_us:
+            if not MIN_TIME_US <= time_us <= MAX_TIME_US:  # NaN fails this too
+                raise InputError(f"{name} has a time of {time_us} us, outside {MIN_TIME_US:g} to {MAX_TIME_US:g}")
+        for size in ("logical_bytes", "wire_bytes", "scale_up_bytes", "scale_out_bytes", "floor_us"):
+            if not (getattr(measurement, size) or 0) >= 0:
+                raise InputError(f"{name} has {size} of {getattr(measurement, size)}, which must be 0 or more")
+
+
+def _check_name(kind: str, name: str) -> None:
+    if not name.strip() or len(name) > MAX_NAME_LENGTH:
+        raise InputError(f"a {kind} must have 1 to {MAX_NAME_LENGTH} characters, got {name[:60]!r}")
+
+
+def merge(runs: Sequence[Results]) -> Results:
+    """Pool the launches of runs on one runner type. The rest of the record is the last run's that states it."""
+    if not runs:
+        raise InputError("there are no results to merge")
+    runners = sorted({run.runner for run in runs})
+    if len(runners) > 1:
+        raise InputError(f"results of different runners cannot be pooled: {', '.join(runners)}")
+    pooled: dict[Key, Measurement] = {}
+    for run in runs:
+        for measurement in run.measurements:
+            earlier = pooled.get(measurement.key)
+            if earlier and earlier.settings != measurement.settings:
+                raise InputError(
+                    f"case {measurement.case!r} of {measurement.backend!r} was timed with different settings, "
+                    f"so its launches cannot be pooled: {earlier.settings} and {measurement.settings}"
+                )
+            launches_us = [*(earlier.launches_us if earlier else ()), *measurement.launches_us]
+            pooled[measurement.key] = replace(measurement, launches_us=launches_us)
+    whole = any(run.selection is None for run in runs)
+    return Results(
+        runner=runners[0],
+        date=max((run.date for run in runs), key=parse_date),
+        commit=next((run.commit for run in reversed(runs) if run.commit), None),
+        software={name: version for run in runs for name, version in run.software.items()},
+        modules={backend: module for run in runs for backend, module in run.modules.items()},
+        measurements=list(pooled.values()),
+        failures=list({failure.key: failure for run in runs for failure in run.failures}.values()),
+        sick=list(dict.fromkeys(finding for run in runs for finding in run.sick)),
+        selection=None if whole else list(dict.fromkeys(pattern for run in runs for pattern in run.selection or ())),
+    )
