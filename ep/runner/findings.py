@@ -1,0 +1,82 @@
+"""What the doctor is asked and what it answers. All of it is plain data that can cross between nodes."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from ep.contract.errors import InputError
+
+FORMAT = "ep-doctor"
+VERSION = 1
+PLACEMENTS = ("cpu", "processes", "streams", "gpus")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """The run that the machine has to be fit for. What the job does not use cannot make a runner sick."""
+
+    placement: str
+    ranks: int
+    nodes: int = 1
+    backends: tuple[str, ...] = ()
+    expected_key: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.placement not in PLACEMENTS:
+            raise InputError(f"the placement must be one of {', '.join(PLACEMENTS)}, not {self.placement!r}")
+        if self.ranks < 1 or self.nodes < 1 or self.ranks < self.nodes:
+            raise InputError(f"cannot place {self.ranks} ranks on {self.nodes} nodes")
+
+    @property
+    def gpus_per_node(self) -> int:
+        return {"cpu": 0, "gpus": -(-self.ranks // self.nodes)}.get(self.placement, 1)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A sick finding means that a failure or a time from this machine says nothing about the code."""
+
+    severity: Literal["sick", "warning"]
+    check: str
+    message: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.message}. {self.remedy}."
+
+
+@dataclass(kw_only=True)
+class NodeReport:
+    host: str
+    key: str
+    software: dict[str, str] = field(default_factory=dict)
+    hardware: list[str] = field(default_factory=list)  # one line for each GPU and kind of NIC
+    findings: list[Finding] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Diagnosis:
+    nodes: list[NodeReport]
+
+    @property
+    def key(self) -> str:
+        return self.nodes[0].key
+
+    @property
+    def sick(self) -> list[str]:
+        """One sentence and its remedy for each reason not to trust this runner; empty if it is fit."""
+        return self._lines("sick")
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._lines("warning")
+
+    def _lines(self, severity: str) -> list[str]:
+        return [
+            f"node {index} ({node.host}): {finding}" if len(self.nodes) > 1 else str(finding)
+            for index, node in enumerate(self.nodes)
+            for finding in node.findings
+            if finding.severity == severity
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "version": VERSION, "runner": self.key, "healthy": not self.sick, **asdict(self)}

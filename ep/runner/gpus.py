@@ -1,0 +1,179 @@
+"""The GPUs that this process may use, as NVML sees them.
+
+Containers and sandboxes refuse some NVML calls. Such a reading is None, and no check judges it.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import pynvml as nvml
+
+# These mean that the card or its driver is broken, and not that a call is unavailable.
+_FATAL = {nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED, nvml.NVML_ERROR_INSUFFICIENT_POWER}
+_ABSENT = {nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED}
+
+
+@dataclass(kw_only=True)
+class Gpu:
+    index: int  # as nvidia-smi numbers it
+    name: str
+    uuid: str | None = None
+    capability: tuple[int, int] | None = None
+    memory_bytes: int | None = None
+    peak_bytes_per_s: float | None = None  # the memory bus at its top clock
+    held_bytes: int | None = None  # by other processes
+    holders: list[int] = field(default_factory=list)  # their ids, possibly in another PID namespace
+    busy_percent: int | None = None
+    clock_events: int | None = None  # NVML's mask of reasons for lowered clocks
+    uncorrected_errors: int | None = None  # since the driver was loaded
+    remap_pending: bool = False
+    remap_failed: bool = False
+    compute_mode: int | None = None
+    mig: bool = False
+    nvlinks_up: int | None = None
+    no_peer_access: list[int] = field(default_factory=list)  # indices of the visible GPUs that it cannot write to
+    nvlink_peers: list[int] = field(default_factory=list)
+    fault: str | None = None
+
+
+@dataclass(kw_only=True)
+class Gpus:
+    visible: list[Gpu] = field(default_factory=list)  # in CUDA's order
+    driver: str | None = None
+    driver_cuda: int | None = None  # the newest CUDA that the driver runs: 13000 is 13.0
+    fault: str | None = None  # why NVML would not start, on a machine that has it
+
+
+def read_gpus() -> Gpus:
+    try:
+        with _session():
+            found = _select([_identify(index) for index in range(nvml.nvmlDeviceGetCount())])
+            for gpu, handle in found:
+                if handle is not None:
+                    _read_health(gpu, handle)
+                    _read_links(gpu, handle, found)
+            return Gpus(
+                visible=[gpu for gpu, _ in found],
+                driver=_ask(None, nvml.nvmlSystemGetDriverVersion),
+                driver_cuda=_ask(None, nvml.nvmlSystemGetCudaDriverVersion),
+            )
+    except nvml.NVMLError as error:
+        return Gpus(fault=None if error.value in _ABSENT else str(error))
+
+
+@contextmanager
+def _session() -> Iterator[None]:
+    nvml.nvmlInit()
+    try:
+        yield
+    finally:
+        _ask(None, nvml.nvmlShutdown)
+
+
+def _ask(gpu: Gpu | None, call: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return call(*arguments)
+    except nvml.NVMLError as error:
+        if gpu and error.value in _FATAL:
+            gpu.fault = str(error)
+        return None
+
+
+def _identify(index: int) -> tuple[Gpu, Any]:
+    gpu = Gpu(index=index, name="unknown")
+    try:
+        handle = nvml.nvmlDeviceGetHandleByIndex(index)
+    except nvml.NVMLError as error:
+        # A card that a cgroup hides is counted but refused, and CUDA does not number it.
+        if error.value != nvml.NVML_ERROR_NO_PERMISSION:
+            gpu.fault = str(error)
+        return gpu, None
+    return _describe(gpu, handle), handle
+
+
+def _describe(gpu: Gpu, handle: Any) -> Gpu:
+    gpu.name = _ask(gpu, nvml.nvmlDeviceGetName, handle) or gpu.name
+    gpu.uuid = _ask(gpu, nvml.nvmlDeviceGetUUID, handle)
+    gpu.capability = _ask(gpu, nvml.nvmlDeviceGetCudaComputeCapability, handle)
+    return gpu
+
+
+def _select(found: list[tuple[Gpu, Any]]) -> list[tuple[Gpu, Any]]:
+    """Apply CUDA_VISIBLE_DEVICES as CUDA does: indices or UUID prefixes, up to the first that names nothing."""
+    found = [(gpu, handle) for gpu, handle in found if handle is not None or gpu.fault]
+    if os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID" and all(gpu.capability for gpu, _ in found):
+        # CUDA puts the fastest card first, which matters beside a small display card.
+        found.sort(key=lambda pair: -(_peak_bytes_per_s(*pair) or 0))
+    wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if wanted is None:
+        return found
+    chosen: list[tuple[Gpu, Any]] = []
+    for entry in map(str.strip, wanted.split(",")):
+        if entry.isdecimal():
+            matches = found[int(entry) : int(entry) + 1]
+        elif entry.startswith("MIG-") and (handle := _ask(None, nvml.nvmlDeviceGetHandleByUUID, entry)) is not None:
+            matches = [(_describe(Gpu(index=len(chosen), name="unknown", mig=True), handle), handle)]
+        else:
+            matches = [pair for pair in found if entry.startswith("GPU-") and (pair[0].uuid or "").startswith(entry)]
+        if len(matches) != 1:
+            break
+        if any(gpu is matches[0][0] for gpu, _ in chosen):
+            return []  # CUDA refuses a list that names a card twice
+        chosen += matches
+    return chosen
+
+
+def _peak_bytes_per_s(gpu: Gpu, handle: Any) -> float | None:
+    clock_mhz = _ask(gpu, nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_MEM)
+    width_bits = _ask(gpu, nvml.nvmlDeviceGetMemoryBusWidth, handle)
+    return 2 * clock_mhz * 1e6 * width_bits / 8 if clock_mhz and width_bits else None
+
+
+def _read_health(gpu: Gpu, handle: Any) -> None:
+    gpu.peak_bytes_per_s = _peak_bytes_per_s(gpu, handle)
+    gpu.clock_events = _ask(gpu, nvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)
+    gpu.compute_mode = _ask(gpu, nvml.nvmlDeviceGetComputeMode, handle)
+    gpu.uncorrected_errors = _ask(
+        gpu, nvml.nvmlDeviceGetTotalEccErrors, handle, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
+    )
+    if rows := _ask(gpu, nvml.nvmlDeviceGetRemappedRows, handle):
+        gpu.remap_pending, gpu.remap_failed = bool(rows[2]), bool(rows[3])
+    if mode := _ask(gpu, nvml.nvmlDeviceGetMigMode, handle):
+        gpu.mig = bool(mode[0])
+    _read_tenants(gpu, handle)
+
+
+def _read_tenants(gpu: Gpu, handle: Any) -> None:
+    # Only the second version leaves the driver's own reservation out of "used".
+    memory = _ask(gpu, nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2)
+    gpu.memory_bytes = memory.total if memory else None
+    listed = _ask(gpu, nvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+    others = [process for process in listed if process.pid != os.getpid()]
+    torch = sys.modules.get("torch")
+    if len(others) < len(listed) or (torch and torch.cuda.is_initialized()):
+        if len(others) == len(listed):
+            return  # this process is on the card under a foreign id, and cannot be told from a stranger
+        memory = None
+    elif use := _ask(gpu, nvml.nvmlDeviceGetUtilizationRates, handle):
+        gpu.busy_percent = use.gpu
+    gpu.holders = sorted({process.pid for process in others})
+    gpu.held_bytes = memory.used if memory else sum(process.usedGpuMemory or 0 for process in others)
+
+
+def _read_links(gpu: Gpu, handle: Any, found: list[tuple[Gpu, Any]]) -> None:
+    states = [_ask(gpu, nvml.nvmlDeviceGetNvLinkState, handle, link) for link in range(nvml.NVML_NVLINK_MAX_LINKS)]
+    if any(state is not None for state in states):
+        gpu.nvlinks_up = states.count(nvml.NVML_FEATURE_ENABLED)
+    for peer, peer_handle in found:
+        if peer is gpu or peer_handle is None:
+            continue
+        write = _ask(gpu, nvml.nvmlDeviceGetP2PStatus, handle, peer_handle, nvml.NVML_P2P_CAPS_INDEX_WRITE)
+        if write not in (None, nvml.NVML_P2P_STATUS_OK, nvml.NVML_P2P_STATUS_UNKNOWN):
+            gpu.no_peer_access.append(peer.index)
+        link = _ask(gpu, nvml.nvmlDeviceGetP2PStatus, handle, peer_handle, nvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        if link == nvml.NVML_P2P_STATUS_OK or (link is None and gpu.nvlinks_up):
+            gpu.nvlink_peers.append(peer.index)

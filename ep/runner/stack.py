@@ -1,0 +1,72 @@
+"""The software that a run's times depend on, as this process really loads it."""
+
+import ctypes
+import os
+import re
+from importlib import metadata
+from pathlib import Path
+
+from ep.runner.gpus import read_gpus
+
+_SETTING = re.compile(r"(NCCL|OFI_NCCL|TORCH_NCCL|NVSHMEM|FI|EP)_\w+|CUDA_(DEVICE_MAX_CONNECTIONS|LAUNCH_BLOCKING)")
+_SECRET = re.compile(r"(^|_)(TOKEN|PAT|AUTH)(_|$)|SECRET|PASSW|CREDENTIAL|(^|_)(API|ACCESS|PRIVATE)?KEY$")
+# These differ between runs, nodes or checkouts of one setup, and would read as a change of software.
+_INCIDENTAL = re.compile(r"DEBUG|_LOG|HOSTID|COMM_ID|^EP_(CI_|FIELD_DATA|PYTHON|VENV)|_(DIR|PATH|HOME|ROOT)$|DUMP")
+
+
+def software() -> dict[str, str]:
+    """Versions (driver, cuda, nccl, torch, triton) and settings, by name. What is absent is left out."""
+    return versions(read_gpus().driver) | settings()
+
+
+def versions(driver: str | None) -> dict[str, str]:
+    import torch
+
+    nccl = loaded_nccl()
+    found = {
+        "driver": driver,
+        "cuda": torch.version.cuda,
+        "nccl": dotted(nccl[1]) if nccl else None,
+        "torch": str(torch.__version__),
+        "triton": installed("triton") or installed("pytorch-triton"),
+    }
+    return {name: version for name, version in found.items() if version}
+
+
+def settings() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if _SETTING.fullmatch(name) and not (_SECRET.search(name) or _INCIDENTAL.search(name) or "://" in value)
+    }
+
+
+def installed(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def loaded_nccl() -> tuple[Path, tuple[int, ...]] | None:
+    """The NCCL that importing torch has mapped, and the version that it reports.
+
+    torch.cuda.nccl.version() would give the one that torch was compiled against.
+    """
+    maps = Path("/proc/self/maps")
+    match = re.search(r"(/.*/libnccl\.so[.\d]*)$", maps.read_text(errors="replace"), re.M) if maps.exists() else None
+    if not match:
+        return None
+    code = ctypes.c_int()
+    ctypes.CDLL(match[1]).ncclGetVersion(ctypes.byref(code))
+    return Path(match[1]), (code.value // 10000, code.value // 100 % 100, code.value % 100)
+
+
+def numbers(version: str) -> tuple[int, ...]:
+    """(3, 3, 0) for "3.3.0g"; () if the text holds no version."""
+    match = re.search(r"\d+(\.\d+)+", version)
+    return tuple(map(int, match[0].split("."))) if match else ()
+
+
+def dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
