@@ -1,0 +1,73 @@
+"""Ranks that are threads of one process, each with its own CUDA stream."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import torch
+
+from ep.contract.errors import PeerError
+from ep.contract.group import Group
+from ep.ranks.blame import name_ranks
+
+HOST_TIMEOUT_S = 1800.0  # as torch.distributed; the driver's own limit comes first
+
+
+class Meetings:
+    """Host barriers that carry a value from each rank. The last rank to arrive wakes the others, once each."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._lock = threading.Lock()
+        self._open: dict[str, dict[int, Any]] = {}
+        self._inboxes: list[SimpleQueue[list[Any] | str]] = [SimpleQueue() for _ in range(size)]
+
+    def meet(self, door: str, rank: int, value: Any, phase: str, timeout_s: float) -> list[Any]:
+        """Ranks meet only at the same `door`, so that one which skipped a call cannot stand in at another."""
+        with self._lock:
+            present = self._open.setdefault(door, {})
+            present[rank] = value
+            if len(present) == self.size:
+                self._adjourn(door, [present[peer] for peer in range(self.size)])
+        try:
+            outcome = self._inboxes[rank].get(timeout=timeout_s)
+        except Empty:
+            with self._lock:
+                if self._open.get(door) is present:
+                    self._adjourn(door, name_ranks([peer for peer in range(self.size) if peer not in present]))
+            outcome = self._inboxes[rank].get_nowait()
+        if isinstance(outcome, str):
+            raise PeerError(f"rank {rank} timed out after {timeout_s:g} s waiting for {outcome} in {phase}")
+        return list(outcome)
+
+    def _adjourn(self, door: str, outcome: list[Any] | str) -> None:
+        for peer in self._open.pop(door):
+            self._inboxes[peer].put(outcome)
+
+
+class StreamGroup(Group):
+    """One of the threads. Objects pass by reference; tensors in them are not synchronised."""
+
+    streams = True
+
+    def __init__(self, rank: int, meetings: Meetings, device: torch.device) -> None:
+        self.rank, self.size, self.device, self.process_group = rank, meetings.size, device, None
+        self._meetings = meetings
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        return self._meetings.meet("gather", self.rank, value, "a host collective", HOST_TIMEOUT_S)
+
+    @contextmanager
+    def together(self, phase: str, timeout_s: float) -> Iterator[None]:
+        self._meetings.meet("enter", self.rank, None, phase, timeout_s)
+        try:
+            yield
+        except Exception:
+            self._meetings.meet("leave", self.rank, False, phase, timeout_s)
+            raise
+        launched = self._meetings.meet("leave", self.rank, True, phase, timeout_s)
+        if not all(launched):
+            failed = name_ranks([peer for peer, ok in enumerate(launched) if not ok])
+            raise PeerError(f"rank {self.rank} cannot finish {phase}: {failed} raised in it")

@@ -1,0 +1,114 @@
+"""A worker process: join the group, then run the driver's calls until it hangs up."""
+
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ep.contract.errors import Error, PeerError, Status, UnavailableError
+from ep.contract.group import Group
+from ep.ranks import local
+from ep.ranks.calls import Reply, unpack_call
+from ep.ranks.streams import Meetings, StreamGroup
+
+_importing = threading.Lock()
+
+
+def work(order: dict[str, Any], connections: dict[int, Connection]) -> None:
+    """Serve one rank, or all of them if they are streams."""
+    folder, first = Path(order["folder"]), min(connections)
+    output = os.open(folder / f"{first}.output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    stacks = os.open(folder / f"{first}.stacks", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    faulthandler.enable(stacks)
+    faulthandler.register(signal.SIGUSR1, stacks)
+
+    if order["placement"] != "streams":
+        _serve(first, connections[first], folder, partial(_join_processes, order, first))
+        return
+    meetings = Meetings(order["size"])
+    threads = [
+        threading.Thread(target=_serve, args=(rank, connection, folder, partial(_join_streams, order, rank, meetings)))
+        for rank, connection in connections.items()
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+def _serve(rank: int, connection: Connection, folder: Path, join: Callable[[], Group]) -> None:
+    local.open_board(folder / f"{rank}.phase")
+    group = None
+    while True:
+        try:
+            call = connection.recv_bytes()
+        except (EOFError, OSError):
+            return
+        try:
+            group = group or join()
+            with _importing:
+                fn, args = unpack_call(call)
+            local.first_phase(fn.__name__)
+            reply = Reply(rank, value=pickle.dumps(fn(group, *args)))
+        except BaseException as error:  # pytest's own outcomes and SystemExit are not Exceptions
+            reply = Reply(
+                rank,
+                raised=f"{type(error).__name__}: {error}",
+                trace=traceback.format_exc(),
+                status=error.status if isinstance(error, Error) else Status.FAILED,
+                secondary=isinstance(error, PeerError) or "by peer" in str(error),
+            )
+        sys.stdout.flush()
+        connection.send(reply)
+
+
+def _device(order: dict[str, Any], rank: int) -> torch.device:
+    if order["cpu"]:
+        return torch.device("cpu")
+    index = order["local_ranks"].index(rank) + order["first_gpu"] if order["placement"] == "gpus" else 0
+    if index >= (found := torch.cuda.device_count()):
+        raise UnavailableError(f"the {order['placement']} placement needs GPU {index}, but torch sees {found} GPUs")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _join_streams(order: dict[str, Any], rank: int, meetings: Meetings) -> Group:
+    device = _device(order, rank)
+    if device.type == "cuda":
+        # torch deals streams out of one small pool for each priority. This keeps a backend's own side stream
+        # from being another rank's main stream.
+        torch.cuda.set_stream(torch.cuda.Stream(device, priority=-1))
+    # Otherwise one shared thread runs every rank's backward pass, and the first to wait for a peer blocks it.
+    torch.autograd.set_multithreading_enabled(False)
+    return StreamGroup(rank, meetings, device)
+
+
+def _join_processes(order: dict[str, Any], rank: int) -> Group:
+    size = order["size"]
+    if order["placement"] == "processes" and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
+        # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+        os.environ["NCCL_HOSTID"] = f"ep-rank-{rank}"
+        os.environ.setdefault("NCCL_NET", "Socket")
+    device = _device(order, rank)
+    store: dist.Store
+    if order["store"]:
+        host, port, prefix = order["store"]
+        store = dist.PrefixStore(prefix, dist.TCPStore(host, port))
+    else:
+        store = dist.FileStore(str(Path(order["folder"]) / "store"), size)
+    # Without device_id, NCCL starts only when a CUDA tensor first needs it.
+    dist.init_process_group("gloo" if order["cpu"] else "cpu:gloo,cuda:nccl", store=store, rank=rank, world_size=size)
+    return Group(device=device)
