@@ -1,0 +1,1 @@
+"""Timings measured by other tools, as results that the gate and the history accept."""

@@ -1,0 +1,120 @@
+"""JSON from other tools: pytest-benchmark's report, and the decode-step summary that `ep trace` writes."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from ep.contract.errors import InputError
+from ep.contract.stored import decode
+from ep.perf.importers.launches import Part, Timing, checked_time_us
+
+TRACE_SCHEMA = "frontier-decode-batch-trace.v1"
+_DECODE_STEP = re.compile(r"execute_.{0,100}?context_0\(.{0,100}?generation_(\d{1,9})\(")
+
+
+@dataclass
+class _Stats:
+    median: float  # seconds
+
+
+@dataclass
+class _Benchmark:
+    name: str
+    stats: _Stats
+    fullname: str | None = None
+    extra_info: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class _Commit:
+    id: str | None = None
+
+
+@dataclass
+class _BenchmarkReport:
+    benchmarks: list[_Benchmark]
+    commit_info: _Commit | None = None
+    datetime: str | None = None
+
+
+@dataclass
+class _Spread:
+    mean_ms: float
+
+
+@dataclass
+class _Rank:
+    selected_execute_annotation: str
+    execute_wall: _Spread
+    gpu_kernel_busy: _Spread
+    non_kernel_gap: _Spread
+    components: dict[str, _Spread]
+
+
+@dataclass
+class _Summary:
+    ranks: list[_Rank]
+
+
+def read_json_report(text: str, source: str) -> Part:
+    try:
+        document = json.loads(text)
+        if "benchmarks" in document:
+            return _pytest_benchmark(decode(_BenchmarkReport, document, source), source)
+        if document.get("schema") == TRACE_SCHEMA:
+            return _trace_summary(decode(_Summary, document, source), source)
+    except InputError:
+        raise
+    except (ValueError, OverflowError, RecursionError) as error:
+        raise InputError(f"{source} is cut off or is not valid JSON: {error}") from None
+    if "schema" in document:
+        raise InputError(f"{source} has the schema {str(document['schema'])[:60]!r}, and this ep reads {TRACE_SCHEMA}")
+    if "traceEvents" in document:
+        raise InputError(f"{source} is a profiler trace: import the summary that `ep trace --json` makes of it")
+    if document.get("format") == "ep-results":
+        raise InputError(f"{source} is a results file already, and needs no import")
+    raise InputError(f"{source} has no results: it is JSON, but neither pytest-benchmark's nor {TRACE_SCHEMA}")
+
+
+def _pytest_benchmark(report: _BenchmarkReport, source: str) -> Part:
+    part = Part(source=source, date=report.datetime)
+    if report.commit_info and report.commit_info.id not in ("unversioned", "unknown"):
+        part.commit = report.commit_info.id
+    for benchmark in report.benchmarks:
+        name, size = benchmark.fullname or benchmark.name, benchmark.extra_info.get("logical_bytes")
+        part.timings.append(
+            Timing(
+                backend="pytest-benchmark",
+                name=name,
+                time_us=checked_time_us(benchmark.stats.median * 1e6, f"{source}, benchmark {name!r}"),
+                logical_bytes=size if type(size) is int else None,
+            )
+        )
+    return part
+
+
+def _trace_summary(summary: _Summary, source: str) -> Part:
+    part = Part(source=source)
+    steps = sorted({rank.selected_execute_annotation for rank in summary.ranks})
+    # The long form of an annotation also holds sequence lengths, which differ from one capture to the next.
+    batches = sorted({int(found[1]) for step in steps if (found := _DECODE_STEP.match(step))})
+    settings: dict[str, Any] = {"ranks": len(summary.ranks)}
+    if batches:
+        settings["batch"] = batches[0] if len(batches) == 1 else "+".join(map(str, batches))
+    else:
+        settings["step"] = "+".join(steps)
+    slowest_ms: dict[str, float] = {}
+    for rank in summary.ranks:
+        checked_time_us(rank.execute_wall.mean_ms * 1e3, f"{source}, execute_wall")
+        totals = {name: getattr(rank, name) for name in ("execute_wall", "gpu_kernel_busy", "non_kernel_gap")}
+        for name, spread in (totals | rank.components).items():
+            # A component that never ran has no time, and overlapping streams make the gap negative.
+            if not spread.mean_ms <= 0:
+                checked_time_us(spread.mean_ms * 1e3, f"{source}, {name}")
+                slowest_ms[name] = max(slowest_ms.get(name, 0), spread.mean_ms)
+    part.timings = [
+        Timing(backend="trace", name=name, time_us=time_ms * 1e3, settings=settings)
+        for name, time_ms in slowest_ms.items()
+    ]
+    return part
