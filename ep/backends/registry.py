@@ -22,6 +22,7 @@ BUILT_IN = {
     "allgather": "ep.backends.allgather:AllGather",
     "deepep": "ep.backends.deepep:DeepEP",
     "deepep-v1": "ep.backends.deepep_v1:DeepEPV1",
+    "deepep-v1-latency": "ep.backends.deepep_v1:DeepEPV1Latency",
     "flashinfer": "ep.backends.flashinfer:FlashInfer",
 }
 _FORMS = "package.module:Class or path/to/file.py:Class"

@@ -1,0 +1,90 @@
+"""What the adapters of other libraries share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ep.contract.config import Config
+from ep.contract.errors import InputError, StateError, UnavailableError, UnsupportedError
+from ep.contract.group import Group
+from ep.contract.limits import Limits
+from ep.contract.validation import agree_on_config
+
+Rule = Callable[[Config, int], object]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuledLimits(Limits):
+    """Limits, and further rules: what is not supported, with a test of (config, ranks) that is true of it."""
+
+    rules: tuple[tuple[str, Rule], ...] = ()
+
+    def refusal(self, config: Config, ranks: int) -> str | None:
+        broken = (f"does not support {what}" for what, outside in self.rules if outside(config, ranks))
+        return super().refusal(config, ranks) or next(broken, None)
+
+
+def why_missing(module: str, attribute: str, install: str, least_capability: int) -> str | None:
+    """Why `module.attribute` cannot be used on this machine's GPU, or None."""
+    package = module.partition(".")[0]
+    if find_spec(package) is None:
+        return f"{package} is not installed: {install}"
+    if not torch.cuda.is_available():
+        return "it needs a CUDA GPU, and torch sees none"
+    if (major := torch.cuda.get_device_capability()[0]) < least_capability:
+        return f"it needs a GPU of compute capability {least_capability}.0 or later, and this one has {major}.x"
+    try:
+        library = import_module(module)
+    except Exception as error:  # a compiled extension fails in many ways, DeepEP's NCCL check by an assertion
+        return f"{module} is installed but fails to import: {type(error).__name__}: {error}"
+    return None if hasattr(library, attribute) else f"the installed {module} has no {attribute}: {install}"
+
+
+def has_rdma_nic() -> bool:
+    return any(Path("/sys/class/infiniband").glob("*"))
+
+
+def admit(backend: Any, limits: Limits, group: Group, config: Config) -> None:
+    """Collective. Refuse on every rank what the library cannot be built for."""
+    agree_on_config(group, config)
+    limits.require(config, group.size)
+    if reason := backend.unavailable():
+        raise UnavailableError(f"{type(backend).__name__} cannot run here: {reason}")
+    if group.device.type != "cuda":
+        raise UnsupportedError(f"{type(backend).__name__} needs its ranks on a GPU, not on {group.device}")
+    if group.streams and "streams" not in limits.placements:
+        raise UnsupportedError(f"{type(backend).__name__} needs a process for each rank, not a stream")
+
+
+def still_open(resource: Any) -> Any:
+    if resource is None:
+        raise StateError("this backend is closed")
+    return resource
+
+
+def require_scales(config: Config, scales: torch.Tensor | None) -> None:
+    """For libraries that carry FP8 but do not make it, and would send an unquantised `x` without complaint."""
+    if config.fp8 and scales is None:
+        raise UnsupportedError("this backend does not quantise: give x as FP8, with scales=")
+    if scales is not None and not config.fp8:
+        raise InputError("scales were given, but the config has fp8=False")
+
+
+def expert_of_rows(starts: torch.Tensor, counts: torch.Tensor, rows: int) -> torch.Tensor:
+    """[rows, 1] ids of an expert layout that a library describes by each expert's first row and count."""
+    row = torch.arange(rows, device=starts.device)
+    # Empty experts share a start with the next one, and the last of equal starts owns the rows.
+    expert = (torch.searchsorted(starts.long(), row, right=True) - 1).clamp(min=0)
+    return torch.where(row < (starts + counts)[expert], expert, -1)[:, None]
+
+
+def take_rows(values: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """`values[order]`, bit for bit, for FP8 too."""
+    if values.element_size() == 1:
+        return values.view(torch.uint8)[order].view(values.dtype)
+    return values[order]

@@ -1,0 +1,273 @@
+"""DeepEP V2: `deep_ep.ElasticBuffer`. It translates and never repairs, so the library's faults show."""
+
+import math
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from ep.backends.adapting import (
+    RuledLimits,
+    admit,
+    expert_of_rows,
+    has_rdma_nic,
+    require_scales,
+    still_open,
+    why_missing,
+)
+from ep.contract.config import Config
+from ep.contract.dispatched import Dispatched
+from ep.contract.errors import UnsupportedError
+from ep.contract.group import Group
+from ep.contract.limits import Limits
+
+INSTALL = "build DeepEP 2 from https://github.com/deepseek-ai/DeepEP, against NCCL 2.30.4 or later"
+
+
+@dataclass(kw_only=True, eq=False)
+class Received:
+    """What DeepEP's dispatch returned. It is its own handle."""
+
+    rows: torch.Tensor
+    scales: torch.Tensor | None
+    ids: torch.Tensor | None
+    weights: torch.Tensor
+    route: Any
+    exact: bool
+
+    @property
+    def handle(self) -> "Received":
+        return self
+
+
+@dataclass(frozen=True)
+class Pending:
+    wait: Callable[[], Any]
+
+
+class DeepEP:
+    """Latency mode is the library's dispatch without CPU sync: V2 has one set of kernels for both."""
+
+    limits: ClassVar[Limits] = RuledLimits(
+        placements=("processes", "gpus"),
+        layouts=("rank", "expert"),
+        modes=("throughput", "latency"),
+        dtypes=(torch.bfloat16,),
+        hidden_multiple=256,  # combine does not compile otherwise
+        max_top_k=32,
+        max_experts=2048,
+        uneven_experts=False,
+        compiles_each_shape=True,
+        strided_inputs=False,
+        weights_applied_by="caller",
+        live_results=None,
+        fp8_passthrough=("fp32", "ue8m0"),
+        column_scales=True,
+        expert_alignment=True,
+        sync_free=True,
+        graphs=True,
+        cached_handle=True,
+        bias=True,
+        running_counts=True,
+        split=True,
+        multi_node=True,
+        rules=(
+            ("over 256 experts a rank", lambda config, ranks: config.num_experts > 256 * ranks),
+            ("a top-k over the number of experts", lambda config, ranks: config.top_k > config.num_experts),
+            (
+                "several nodes without an RDMA NIC",
+                lambda config, ranks: (config.ranks_per_node or ranks) < ranks and not has_rdma_nic(),
+            ),
+        ),
+    )
+
+    @staticmethod
+    def unavailable() -> str | None:
+        return why_missing("deep_ep", "ElasticBuffer", INSTALL, least_capability=9)
+
+    def __init__(self, group: Group, config: Config) -> None:
+        self.group, self.config = Group.of(group), config
+        admit(self, self.limits, self.group, config)
+        import deep_ep
+
+        self.library = deep_ep
+        self.id_dtype: torch.dtype = deep_ep.topk_idx_t
+        self.expand = config.layout == "expert"
+        self.alignment = config.expert_alignment if self.expand else 1
+
+        card = str(torch.cuda.get_device_properties(self.group.device).uuid)
+        places = self.group.all_gather_object((socket.gethostname(), card))
+        hosts = len({host for host, _ in places})
+        if config.num_qps == 0 and (hosts > 1 or (config.ranks_per_node or len(places)) < len(places)):
+            raise UnsupportedError("num_qps=0 means no network, but the ranks are on several nodes")
+        self.shares_gpu = len(set(places)) < len(places)
+        # DeepEP would borrow torch's communicator, which is null until the group's first GPU collective.
+        wanted = {"EP_REUSE_NCCL_COMM": "0"}
+        if self.shares_gpu:
+            wanted["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
+        # Its network layer, NCCL GIN, fails without a NIC even when no row would cross one.
+        if config.num_qps == 0 or (hosts == 1 and not has_rdma_nic()):
+            wanted["EP_DISABLE_GIN"] = "1"
+        timeout_s = math.ceil(config.timeout_s)
+        with _environment(wanted):
+            self.network = int(os.environ.get("EP_DISABLE_GIN", "0")) == 0 and self.group.size > 1
+            self.buffer = deep_ep.ElasticBuffer(
+                self.group.process_group,
+                num_max_tokens_per_rank=config.max_tokens,
+                hidden=config.hidden,
+                num_topk=config.top_k,
+                use_fp8_dispatch=config.fp8,
+                num_allocated_qps=config.num_qps or 0,
+                num_cpu_timeout_secs=timeout_s,
+                num_gpu_timeout_secs=timeout_s,
+                explicitly_destroy=True,
+            )
+        if config.num_qps == 0:
+            # Every argument reads 0 as "choose for me". The choice is capped by this, so the kernels really get 0.
+            self.buffer.num_allocated_qps = 0
+        self.tuning = {"num_sms": config.num_sms or 0, "num_qps": config.num_qps or 0}
+
+    def describe(self) -> dict[str, str]:
+        buffer, config = still_open(self.buffer), self.config
+        num_sms = config.num_sms or buffer.get_theoretical_num_sms(config.num_experts, config.top_k)
+        memory = "one GPU's memory" if self.shares_gpu or self.group.size == 1 else "NVLink"
+        return {
+            "library": f"DeepEP {getattr(self.library, '__version__', 'of unknown version')}",
+            "module": str(self.library.__file__),
+            "transport": f"{memory}, NCCL GIN {'on' if self.network else 'off'}",
+            "num_qps": str(config.num_qps or buffer.get_theoretical_num_qps(num_sms)),
+            "num_sms": str(num_sms),
+        }
+
+    def dispatch(self, x: torch.Tensor, topk_ids: Any = None, topk_weights: Any = None, **options: Any) -> Received:
+        return self._dispatch(x, topk_ids, topk_weights, split=False, **options).wait()
+
+    def start_dispatch(
+        self, x: torch.Tensor, topk_ids: Any = None, topk_weights: Any = None, **options: Any
+    ) -> Pending:
+        return self._dispatch(x, topk_ids, topk_weights, split=True, **options)
+
+    def combine(self, y: torch.Tensor, handle: Received, **options: Any) -> torch.Tensor:
+        return self._combine(y, handle, split=False, **options).wait()
+
+    def start_combine(self, y: torch.Tensor, handle: Received, **options: Any) -> Pending:
+        return self._combine(y, handle, split=True, **options)
+
+    def to_contract(self, got: Received) -> Dispatched:
+        route, capacity = got.route, len(got.rows)
+        ends = route.psum_num_recv_tokens_per_expert
+        if self.expand:
+            counts = route.num_unaligned_recv_tokens_per_expert
+            starts = ends - counts
+            total = (ends[-1] + self.alignment - 1) // self.alignment * self.alignment
+            ids, weights = expert_of_rows(starts, counts, capacity), got.weights[:, None]
+            offsets = torch.cat([starts, total[None]])
+        else:
+            assert got.ids is not None
+            counts = ends.diff(prepend=ends.new_zeros(1))
+            total = route.psum_num_recv_tokens_per_scaleup_rank[-1]
+            ids, weights, offsets = got.ids, got.weights, None  # the tail of the ids is as the library left it
+        return Dispatched(
+            rows=got.rows,
+            scales=got.scales,
+            topk_ids=ids,
+            topk_weights=weights,
+            num_rows=capacity if got.exact else total,
+            expert_counts=counts,
+            expert_offsets=offsets,
+            handle=got,
+        )
+
+    def close(self) -> None:
+        buffer, self.buffer = self.buffer, None
+        if buffer is not None:
+            buffer.destroy()
+
+    def _dispatch(
+        self,
+        x: torch.Tensor,
+        topk_ids: Any,
+        topk_weights: Any,
+        *,
+        split: bool,
+        exact: bool = True,
+        scales: torch.Tensor | None = None,
+        handle: Received | None = None,
+        running_counts: torch.Tensor | None = None,
+        stream: None = None,
+    ) -> Pending:
+        buffer, config = still_open(self.buffer), self.config
+        _refuse_stream(stream)
+        require_scales(config, scales)
+        stats = running_counts
+        if running_counts is not None and running_counts.dtype != torch.int32:
+            stats = torch.zeros_like(running_counts, dtype=torch.int32)
+        if handle is None:
+            exact = exact and config.mode == "throughput"
+            routing = {
+                "topk_idx": topk_ids.to(self.id_dtype),
+                "topk_weights": topk_weights,
+                "num_experts": config.num_experts,
+                "expert_alignment": self.alignment,
+                "do_cpu_sync": exact,
+            }
+        else:
+            exact = handle.exact
+            routing = {"handle": handle.route}  # DeepEP documents all the rest as inferred from the handle
+        rows, ids, weights, route, event = buffer.dispatch(
+            x if scales is None else (x, scales),
+            cumulative_local_expert_recv_stats=stats,
+            do_expand=self.expand,
+            use_tma_aligned_col_major_sf=config.fp8 and config.scale_layout == "column",
+            async_with_compute_stream=split,
+            **routing,
+            **self.tuning,
+        )
+        rows, scales = (rows, None) if scales is None else rows
+        weights = weights if handle is None else handle.weights  # a cached dispatch sends none
+        got = Received(rows=rows, scales=scales, ids=ids, weights=weights, route=route, exact=exact)
+
+        def wait() -> Received:
+            if split:
+                event.current_stream_wait()
+            if running_counts is not None and stats is not None and stats is not running_counts:
+                running_counts.add_(stats)
+            return got
+
+        return Pending(wait)
+
+    def _combine(
+        self, y: torch.Tensor, handle: Received, *, split: bool, bias: torch.Tensor | None = None, stream: None = None
+    ) -> Pending:
+        _refuse_stream(stream)
+        out, _, event = still_open(self.buffer).combine(
+            y, handle.route, bias=bias, async_with_compute_stream=split, **self.tuning
+        )
+
+        def wait() -> torch.Tensor:
+            if split:
+                event.current_stream_wait()
+            return out
+
+        return Pending(wait)
+
+
+def _refuse_stream(stream: object) -> None:
+    if stream is not None:
+        raise UnsupportedError("DeepEP runs on a stream of its own, and takes no stream=")
+
+
+@contextmanager
+def _environment(wanted: dict[str, str]) -> Iterator[None]:
+    """Set the variables that the user has not, for one construction: the next buffer may need others."""
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]

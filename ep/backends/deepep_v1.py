@@ -1,0 +1,292 @@
+"""DeepEP V1: `deep_ep.Buffer`, and forks with its API. It translates and never repairs.
+
+The normal and the low-latency kernels differ in layout, options and needs, so each has a class.
+"""
+
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any, ClassVar
+
+import torch
+
+from ep.backends.adapting import (
+    RuledLimits,
+    admit,
+    expert_of_rows,
+    has_rdma_nic,
+    require_scales,
+    still_open,
+    take_rows,
+    why_missing,
+)
+from ep.contract.config import Config
+from ep.contract.dispatched import Dispatched
+from ep.contract.errors import UnsupportedError
+from ep.contract.group import Group
+from ep.contract.limits import Limits
+
+INSTALL = "build DeepEP from https://github.com/deepseek-ai/DeepEP, or a fork that provides deep_ep.Buffer"
+NODE_RANKS = 8  # the library takes every eight ranks for a node
+LOW_LATENCY_HIDDEN = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
+
+
+@dataclass(kw_only=True, eq=False)
+class Received:
+    """What a dispatch returned. It is its own handle."""
+
+    rows: torch.Tensor
+    scales: torch.Tensor | None
+    ids: torch.Tensor
+    weights: torch.Tensor
+    """Received by the normal kernels; for the low-latency ones, this rank's own, which their combine takes."""
+    counts: Any
+    route: Any
+    exact: bool
+
+    @property
+    def handle(self) -> "Received":
+        return self
+
+
+class _Base:
+    limits: ClassVar[Limits]
+    buffer: Any
+
+    def __init__(self, group: Group, config: Config) -> None:
+        self.group, self.config = Group.of(group), config
+        admit(self, self.limits, self.group, config)
+        import deep_ep
+
+        self.library = deep_ep
+        self.id_dtype: torch.dtype = getattr(deep_ep, "topk_idx_t", torch.int64)
+
+    @staticmethod
+    def unavailable() -> str | None:
+        return why_missing("deep_ep", "Buffer", INSTALL, least_capability=8)
+
+    def describe(self) -> dict[str, str]:
+        installed = next(iter(metadata.distributions(name="deep_ep")), None)  # before 2.0 the module has no version
+        version = getattr(self.library, "__version__", installed.version if installed else "of unknown version")
+        return {"library": f"DeepEP {version}", "module": str(self.library.__file__)}
+
+    def close(self) -> None:
+        buffer, self.buffer = self.buffer, None
+        if buffer is not None:
+            buffer.destroy()
+
+
+class DeepEPV1(_Base):
+    """The normal kernels. Latency mode is their dispatch with `num_worst_tokens`."""
+
+    limits: ClassVar[Limits] = RuledLimits(
+        placements=("processes", "gpus"),
+        modes=("throughput", "latency"),
+        dtypes=(torch.bfloat16,),
+        rank_counts=(2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160),
+        hidden_multiple=8,
+        uneven_experts=False,
+        strided_inputs=False,
+        row_order="source",
+        live_results=None,
+        fp8_passthrough=("fp32", "ue8m0"),
+        sync_free=True,
+        graphs=True,
+        cached_handle=True,
+        bias=True,
+        multi_node=True,
+        rules=(
+            ("over 128 experts a rank", lambda config, ranks: config.num_experts > 128 * ranks),
+            ("an odd num_sms", lambda config, ranks: (config.num_sms or 0) % 2),
+            ("FP8 with a hidden size that is no multiple of 128", lambda config, _: config.fp8 and config.hidden % 128),
+            (
+                f"nodes of other than {NODE_RANKS} ranks",
+                lambda config, ranks: min(config.ranks_per_node or NODE_RANKS, ranks) != min(NODE_RANKS, ranks),
+            ),
+            ("num_qps=0 on several nodes", lambda config, ranks: config.num_qps == 0 and ranks > NODE_RANKS),
+            ("latency mode on several nodes", lambda config, ranks: config.mode == "latency" and ranks > NODE_RANKS),
+        ),
+    )
+
+    def __init__(self, group: Group, config: Config) -> None:
+        super().__init__(group, config)
+        kind, ranks = self.library.Buffer, self.group.size
+        default_sms = kind.num_sms  # the library keeps it on the class, for every buffer
+        self.num_sms = config.num_sms or default_sms
+        kind.set_num_sms(self.num_sms)
+        try:
+            self.tunings = kind.get_dispatch_config(ranks), kind.get_combine_config(ranks)
+        finally:
+            kind.set_num_sms(default_sms)
+        row_bytes = 2 * config.hidden
+        self.internode = ranks > NODE_RANKS
+        self.num_qps = (config.num_qps or max(24, self.num_sms)) if self.internode else 0
+        self.buffer = kind(
+            self.group.process_group,
+            max(tuning.get_nvl_buffer_size_hint(row_bytes, ranks) for tuning in self.tunings),
+            max(tuning.get_rdma_buffer_size_hint(row_bytes, ranks) for tuning in self.tunings),
+            num_qps_per_rank=self.num_qps or (24 if config.num_qps is None else config.num_qps),
+            explicitly_destroy=True,
+        )
+
+    def describe(self) -> dict[str, str]:
+        transport = "CUDA IPC and NVSHMEM" if self.internode else "CUDA IPC"
+        return super().describe() | {"transport": transport, "num_qps": str(self.num_qps), "num_sms": str(self.num_sms)}
+
+    def dispatch(
+        self,
+        x: torch.Tensor,
+        topk_ids: Any = None,
+        topk_weights: Any = None,
+        *,
+        exact: bool = True,
+        scales: torch.Tensor | None = None,
+        handle: Received | None = None,
+    ) -> Received:
+        buffer, config = still_open(self.buffer), self.config
+        require_scales(config, scales)
+        payload = x if scales is None else (x, scales)
+        if handle is not None:  # only the rows travel again
+            rows = buffer.dispatch(payload, handle=handle.route, config=self.tunings[0])[0]
+            ids, weights, counts, route, exact = handle.ids, handle.weights, handle.counts, handle.route, handle.exact
+        else:
+            exact = exact and config.mode == "throughput"
+            if self.internode and not exact:
+                raise UnsupportedError("DeepEP V1 has no sync-free dispatch between nodes")
+            topk_ids = topk_ids.to(self.id_dtype)
+            per_rank, per_node, per_expert, in_rank, _ = buffer.get_dispatch_layout(topk_ids, config.num_experts)
+            rows, ids, weights, counts, route, _ = buffer.dispatch(
+                payload,
+                num_tokens_per_rank=per_rank,
+                num_tokens_per_rdma_rank=per_node,
+                is_token_in_rank=in_rank,
+                num_tokens_per_expert=per_expert,
+                topk_idx=topk_ids,
+                topk_weights=topk_weights,
+                num_worst_tokens=0 if exact else self.group.size * config.max_tokens,
+                config=self.tunings[0],
+            )
+        rows, scales = (rows, None) if scales is None else rows
+        return Received(rows=rows, scales=scales, ids=ids, weights=weights, counts=counts, route=route, exact=exact)
+
+    def to_contract(self, got: Received) -> Dispatched:
+        # route[0][i, j] is the rows that rank j gets from ranks 0 to i. Without a sync the library gives no counts.
+        return Dispatched(
+            rows=got.rows,
+            scales=got.scales,
+            topk_ids=got.ids,
+            topk_weights=got.weights,
+            num_rows=len(got.rows) if got.exact else got.route[0][-1, self.group.rank],
+            expert_counts=torch.tensor(got.counts, device=got.rows.device) if got.exact else None,
+            handle=got,
+        )
+
+    def combine(self, y: torch.Tensor, handle: Received, *, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return still_open(self.buffer).combine(y, handle.route, bias=bias, config=self.tunings[1])[0]
+
+
+class DeepEPV1Latency(_Base):
+    """The low-latency kernels. They keep a block of rows for each expert, and the weights stay with the sender."""
+
+    limits: ClassVar[Limits] = RuledLimits(
+        placements=("gpus",),
+        layouts=("expert",),
+        modes=("latency",),
+        dtypes=(torch.bfloat16,),
+        hidden_multiple=512,
+        max_hidden=max(LOW_LATENCY_HIDDEN),
+        max_top_k=11,
+        max_tokens=511,  # at the default NVSHMEM_QP_DEPTH
+        uneven_experts=False,
+        strided_inputs=False,
+        rounding_steps=1,
+        live_results=2,
+        fp8=("fp32", "ue8m0"),
+        sync_free=True,
+        graphs=True,
+        multi_node=True,
+        rules=(
+            (f"hidden sizes but {LOW_LATENCY_HIDDEN}", lambda config, _: config.hidden not in LOW_LATENCY_HIDDEN),
+            ("over 8 ranks that are no multiple of 8", lambda _, ranks: ranks > NODE_RANKS and ranks % NODE_RANKS),
+            ("ranks * max_tokens that is no multiple of 4", lambda config, ranks: ranks * config.max_tokens % 4),
+            (
+                "fewer QPs than experts on a rank",
+                lambda config, ranks: config.num_qps is not None and config.num_qps * ranks < config.num_experts,
+            ),
+            ("num_sms", lambda config, _: config.num_sms is not None),
+        ),
+    )
+
+    @staticmethod
+    def unavailable() -> str | None:
+        no_nic = None if has_rdma_nic() else "the low-latency kernels need an RDMA NIC with IBGDA, even on one node"
+        return _Base.unavailable() or no_nic
+
+    def __init__(self, group: Group, config: Config) -> None:
+        super().__init__(group, config)
+        kind, ranks = self.library.Buffer, self.group.size
+        self.num_qps = config.num_qps or config.num_experts // ranks
+        self.buffer = kind(
+            self.group.process_group,
+            num_rdma_bytes=kind.get_low_latency_rdma_size_hint(
+                config.max_tokens, config.hidden, ranks, config.num_experts
+            ),
+            low_latency_mode=True,
+            num_qps_per_rank=self.num_qps,
+            explicitly_destroy=True,
+        )
+
+    def describe(self) -> dict[str, str]:
+        return super().describe() | {"transport": "NVSHMEM IBGDA", "num_qps": str(self.num_qps)}
+
+    def dispatch(self, x: torch.Tensor, topk_ids: Any, topk_weights: Any, *, exact: bool = False) -> Received:
+        config = self.config
+        packed = config.fp8 and config.scale_format == "ue8m0"
+        ids = topk_ids.to(self.id_dtype)
+        rows, counts, route, _, _ = still_open(self.buffer).low_latency_dispatch(
+            x, ids, config.max_tokens, config.num_experts, use_fp8=config.fp8, round_scale=packed, use_ue8m0=packed
+        )
+        rows, scales = rows if config.fp8 else (rows, None)
+        return Received(
+            rows=rows, scales=scales, ids=ids, weights=topk_weights, counts=counts, route=route, exact=False
+        )
+
+    def to_contract(self, got: Received) -> Dispatched:
+        order = self._used_first(got)
+        offsets = torch.cat([got.counts.new_zeros(1), got.counts]).cumsum(0)
+        return Dispatched(
+            rows=take_rows(got.rows.flatten(0, 1), order),
+            scales=None if got.scales is None else got.scales.flatten(0, 1)[order],
+            topk_ids=expert_of_rows(offsets[:-1], got.counts, len(order)),
+            topk_weights=self._senders_weights(got).flatten()[order, None],
+            num_rows=offsets[-1],
+            expert_counts=got.counts,
+            expert_offsets=offsets,
+            handle=got,
+        )
+
+    def from_contract(self, y: torch.Tensor, got: Received) -> torch.Tensor:
+        return torch.empty_like(y).index_copy_(0, self._used_first(got), y).view(got.rows.shape)
+
+    def combine(self, y: torch.Tensor, handle: Received) -> torch.Tensor:
+        return still_open(self.buffer).low_latency_combine(y, handle.ids, handle.weights, handle.route)[0]
+
+    @staticmethod
+    def _used_first(got: Received) -> torch.Tensor:
+        unused = torch.arange(got.rows.shape[1], device=got.rows.device) >= got.counts[:, None]
+        return unused.flatten().to(torch.uint8).argsort(stable=True)
+
+    def _senders_weights(self, got: Received) -> torch.Tensor:
+        """[experts, rows]. The library sends no weights, so they are fetched on the host, outside any timing."""
+        config, device = self.config, got.rows.device
+        table = torch.zeros(config.max_tokens, config.num_experts + 1)  # the last column takes the unused slots
+        table[: len(got.ids)].scatter_(1, got.ids.cpu().long() % (config.num_experts + 1), got.weights.cpu())
+        tables = torch.stack(self.group.all_gather_object(table))
+        tokens, ranges = got.route[0].cpu().long(), got.route[1].cpu()
+        experts = len(tokens)
+        weights = torch.zeros(tokens.shape)
+        for expert in range(experts):
+            for source, packed in enumerate(ranges[expert].tolist()):
+                first, count = divmod(packed, 2**32)
+                rows = slice(first, first + count)
+                weights[expert, rows] = tables[source, tokens[expert, rows], self.group.rank * experts + expert]
+        return weights.to(device)

@@ -1,0 +1,233 @@
+"""FlashInfer's MoE all-to-all, `flashinfer.comm.moe_a2a_*`. It translates and never repairs.
+
+The library keeps `max_tokens` rows for each source rank, so its rows have gaps. `to_contract` closes them,
+and `from_contract` opens them again.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+
+from ep.backends.adapting import RuledLimits, admit, require_scales, still_open, take_rows, why_missing
+from ep.contract.config import Config
+from ep.contract.dispatched import Dispatched
+from ep.contract.errors import InputError, StateError, UnsupportedError
+from ep.contract.experts import local_experts
+from ep.contract.group import Group
+from ep.contract.limits import Limits
+
+TOP_KS = (1, 2, 4, 6, 8, 10, 12, 14, 16, 18, 22)
+_CROWDED = "more tokens on all ranks than SMs on the GPU they share, because every block of its combine spins"
+
+
+def _crowded(config: Config, ranks: int) -> bool:
+    """Whether the first ranks' spinning blocks, one a token, could leave the last rank no SM to start on."""
+    return ranks > 1 and ranks * config.max_tokens > torch.cuda.get_device_properties().multi_processor_count
+
+
+_DISPATCH_LIMITS = RuledLimits(
+    placements=("streams", "processes", "gpus"),
+    modes=("throughput", "latency"),
+    rank_counts=range(1, 65),
+    max_top_k=max(TOP_KS),
+    unused_slots=False,  # the library has no such id: it would send -1 to rank 0
+    strided_inputs=False,
+    rounding_steps=1,
+    fp8_passthrough=("fp32", "ue8m0"),
+    borrow=True,
+    sync_free=True,
+    graphs=True,
+    rules=(
+        (f"top-k values but {TOP_KS}", lambda config, _: config.top_k not in TOP_KS),
+        ("fewer experts than ranks", lambda config, ranks: config.num_experts < ranks),
+        ("num_sms: it launches a block for each token", lambda config, _: config.num_sms is not None),
+    ),
+)
+
+
+@dataclass(kw_only=True, eq=False)
+class Received:
+    """What dispatch returned, each payload as [ranks, max_tokens, columns]. It is its own handle."""
+
+    payloads: dict[str, torch.Tensor]
+    tokens: int
+    combine_offset: int
+    exact: bool
+    order: torch.Tensor | None = None
+    """Once translated: the library's row behind each of the contract's."""
+
+    @property
+    def handle(self) -> "Received":
+        return self
+
+
+class FlashInfer:
+    """Stream ranks share a plain tensor as their workspace; processes map it with the library's `MnnvlMemory`."""
+
+    dispatch_limits: ClassVar[Limits] = _DISPATCH_LIMITS
+    """Wider than `limits`: where dispatch can be timed without combine."""
+    limits: ClassVar[Limits] = replace(
+        _DISPATCH_LIMITS,
+        rules=(
+            *_DISPATCH_LIMITS.rules,
+            (_CROWDED, lambda config, ranks: 0 < torch.cuda.device_count() < ranks and _crowded(config, ranks)),
+        ),
+    )
+    id_dtype = torch.int32
+
+    @staticmethod
+    def unavailable() -> str | None:
+        install = "pip install 'flashinfer-python>=0.6.17'"
+        return why_missing("flashinfer.comm", "moe_a2a_dispatch", install, least_capability=9)
+
+    def __init__(self, group: Group, config: Config) -> None:
+        self.group, self.config = Group.of(group), config
+        group = self.group
+        admit(self, self.dispatch_limits, group, config)
+        import flashinfer.comm
+
+        self.library = flashinfer
+        self.latest: Received | None = None
+        self.memory: Any = None
+        self.crowded = group.streams and _crowded(config, group.size)
+
+        row_bytes = config.hidden * config.dtype.itemsize
+        sent_bytes = (config.hidden + 4 * config.scale_columns if config.fp8 else row_bytes) + 8 * config.top_k
+        # The first call builds the library's module, under its own file lock.
+        size = flashinfer.comm.moe_a2a_get_workspace_size_per_rank(group.size, config.max_tokens, sent_bytes, row_bytes)
+        self.workspace: torch.Tensor | None = self._shared(size) if group.streams else self._mapped(size)
+        self.metainfo = flashinfer.comm.moe_a2a_initialize(self.workspace, group.rank, group.size, config.max_tokens)
+        group.barrier()  # each rank has now zeroed its part, and synced
+
+    def describe(self) -> dict[str, str]:
+        return {
+            "library": f"FlashInfer {self.library.__version__}",
+            "module": str(self.library.__file__),
+            "transport": "one GPU's memory" if self.group.streams else "MNNVL memory",
+            "num_qps": "0",
+        }
+
+    def dispatch(
+        self,
+        x: torch.Tensor,
+        topk_ids: Any,
+        topk_weights: Any,
+        *,
+        exact: bool = True,
+        scales: torch.Tensor | None = None,
+    ) -> Received:
+        workspace, group, config = still_open(self.workspace), self.group, self.config
+        require_scales(config, scales)
+        if len(x) > config.max_tokens:  # the library leaves this to its caller, who passes both numbers
+            raise InputError(f"x has {len(x)} tokens, but max_tokens is {config.max_tokens}")
+        ids = topk_ids.to(self.id_dtype)
+        sent = {"rows": x, "ids": ids, "weights": topk_weights}
+        if scales is not None:
+            sent |= {"rows": x.view(torch.uint8), "scales": scales}
+        # Payloads are packed with no padding, and each is moved in the widest vectors that divide its row.
+        names = sorted(sent, key=lambda name: -math.gcd(sent[name].shape[1] * sent[name].element_size(), 16))
+        # Loading lazily is safe here: all ranks launch the same kernels, and only the last of them spins.
+        with group.together("dispatch", config.timeout_s):
+            views, combine_offset = self.library.comm.moe_a2a_dispatch(
+                ids,
+                [sent[name] for name in names],
+                workspace,
+                self.metainfo,
+                config.max_tokens,
+                group.rank,
+                group.size,
+                config.top_k,
+                config.num_experts,
+            )[:2]
+        self.latest = Received(
+            payloads={name: view if config.borrow else view.clone() for name, view in zip(names, views, strict=True)},
+            tokens=len(x),
+            combine_offset=combine_offset,
+            exact=exact and config.mode == "throughput",
+        )
+        return self.latest
+
+    def to_contract(self, got: Received) -> Dispatched:
+        group, workspace = self.group, still_open(self.workspace)
+        self.library.comm.moe_a2a_sanitize_expert_ids(  # the library's own way to mark the gaps
+            got.payloads["ids"], workspace, self.metainfo, group.rank, -1, enable_pdl=False
+        )
+        flat = {name: payload.flatten(0, 1) for name, payload in got.payloads.items()}
+        gaps = (flat["ids"] == -1).all(dim=1)
+        got.order = gaps.to(torch.uint8).argsort(stable=True)
+        used = (~gaps).sum()
+        order = got.order[: int(used)] if got.exact else got.order
+        mine = local_experts(group.rank, self.config.num_experts, group.size)
+        ids, rows = flat["ids"][order].long(), take_rows(flat["rows"], order)
+        return Dispatched(
+            rows=rows.view(torch.float8_e4m3fn) if "scales" in flat else rows,
+            scales=flat["scales"][order] if "scales" in flat else None,
+            topk_ids=torch.where((ids >= mine.start) & (ids < mine.stop), ids - mine.start, -1),
+            topk_weights=flat["weights"][order],
+            num_rows=len(order) if got.exact else used,
+            handle=got,
+        )
+
+    def from_contract(self, y: torch.Tensor, got: Received) -> torch.Tensor:
+        """With `borrow`, the result lies where combine reads it in place."""
+        if got.order is None:
+            raise StateError("from_contract needs the result that was given to to_contract")
+        spread = self._combine_region(got)
+        spread = spread if self.config.borrow else torch.empty_like(spread)
+        spread.flatten(0, 1).index_copy_(0, got.order[: len(y)], y)
+        return spread
+
+    def combine(self, y: torch.Tensor, handle: Received) -> torch.Tensor:
+        workspace, group, config = still_open(self.workspace), self.group, self.config
+        if self.crowded:
+            raise UnsupportedError(f"this backend does not support {_CROWDED}")
+        if handle is not self.latest and not torch.cuda.is_current_stream_capturing():
+            raise StateError("stale handle: FlashInfer keeps the routes of its last dispatch only")
+        in_place = y.data_ptr() == self._combine_region(handle).data_ptr()
+        out = y.new_empty(handle.tokens, config.hidden)
+        with group.together("combine", config.timeout_s):
+            return self.library.comm.moe_a2a_combine(
+                y,
+                handle.tokens,
+                workspace,
+                self.metainfo,
+                config.max_tokens,
+                group.rank,
+                group.size,
+                config.top_k,
+                handle.combine_offset,
+                payload_in_workspace=in_place,
+                output=out,
+            )
+
+    def close(self) -> None:
+        if self.workspace is not None:
+            # The allocator knows only of the stream that made the workspace; the last rank to get here frees it.
+            torch.cuda.current_stream(self.group.device).synchronize()
+        self.workspace = self.latest = self.memory = None
+
+    def _shared(self, size: int) -> torch.Tensor:
+        workspace = None
+        if self.group.rank == 0:
+            workspace = torch.empty(self.group.size, size, dtype=torch.uint8, device=self.group.device)
+            torch.cuda.current_stream().synchronize()  # the memory's last use on this stream may still be running
+        return self.group.all_gather_object(workspace)[0]
+
+    def _mapped(self, size: int) -> torch.Tensor:
+        from flashinfer.comm.mapping import Mapping
+        from flashinfer.comm.mnnvl import MnnvlMemory, TorchDistBackend
+
+        MnnvlMemory.initialize()
+        # Set directly: set_comm_from_config would make a new process group, with every process of the job.
+        MnnvlMemory.comm = TorchDistBackend(self.group.process_group)
+        ranks = self.group.size
+        self.memory = MnnvlMemory(Mapping(ranks, self.group.rank, tp_size=ranks, moe_ep_size=ranks), size)
+        return self.memory.as_torch_strided_tensor(torch.uint8)
+
+    def _combine_region(self, got: Received) -> torch.Tensor:
+        config = self.config
+        shape = (self.group.size, config.max_tokens, config.hidden)
+        end = got.combine_offset + math.prod(shape) * config.dtype.itemsize
+        return still_open(self.workspace)[self.group.rank, got.combine_offset : end].view(config.dtype).view(shape)
