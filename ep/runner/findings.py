@@ -19,12 +19,17 @@ class Job:
     nodes: int = 1
     backends: tuple[str, ...] = ()
     expected_key: str | None = None
+    gin: bool = False  # a backend other than deepep uses NCCL's GPU-initiated networking
 
     def __post_init__(self) -> None:
         if self.placement not in PLACEMENTS:
             raise InputError(f"the placement must be one of {', '.join(PLACEMENTS)}, not {self.placement!r}")
         if self.ranks < 1 or self.nodes < 1 or self.ranks < self.nodes:
             raise InputError(f"cannot place {self.ranks} ranks on {self.nodes} nodes")
+
+    @property
+    def uses_device_api(self) -> bool:
+        return self.placement != "cpu" and (self.gin or "deepep" in self.backends)
 
     @property
     def gpus_per_node(self) -> int:
@@ -49,7 +54,9 @@ class NodeReport:
     host: str
     key: str
     software: dict[str, str] = field(default_factory=dict)
-    hardware: list[str] = field(default_factory=list)  # one line for each GPU and kind of NIC
+    gpus: list[str] = field(default_factory=list)  # one line each
+    nics: list[str] = field(default_factory=list)  # one line for each kind, rate and state
+    fabric_ports: int = 0  # those that are up
     findings: list[Finding] = field(default_factory=list)
 
 

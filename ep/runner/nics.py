@@ -1,9 +1,10 @@
 """RDMA ports, read from sysfs."""
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+
+from ep.runner.settings import read_settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,7 @@ class Port:
 
 def read_ports(root: Path = Path("/")) -> list[Port]:
     """Every port that NCCL_IB_HCA lets NCCL use."""
-    ports = []
+    ports, selection = [], read_settings(root).get("NCCL_IB_HCA", "")
     for folder in sorted(root.glob("sys/class/infiniband/*/ports/[0-9]*")):
         device = folder.parent.parent
         # udev may rename efa_0 to rdmap16s27, so the driver decides and not the name.
@@ -44,7 +45,7 @@ def read_ports(root: Path = Path("/")) -> list[Port]:
             state=read_attribute(folder / "state").rpartition(" ")[2],  # "4: ACTIVE"
             physical_state=read_attribute(folder / "phys_state").rpartition(" ")[2],
         )
-        if kind == "efa" or _selected(port, os.environ.get("NCCL_IB_HCA", "")):
+        if kind == "efa" or _selected(port, selection):
             ports.append(port)
     return ports
 

@@ -1,22 +1,18 @@
 """The software that a run's times depend on, as this process really loads it."""
 
 import ctypes
-import os
+import mmap
 import re
 from importlib import metadata
 from pathlib import Path
 
 from ep.runner.gpus import read_gpus
-
-_SETTING = re.compile(r"(NCCL|OFI_NCCL|TORCH_NCCL|NVSHMEM|FI|EP)_\w+|CUDA_(DEVICE_MAX_CONNECTIONS|LAUNCH_BLOCKING)")
-_SECRET = re.compile(r"(^|_)(TOKEN|PAT|AUTH)(_|$)|SECRET|PASSW|CREDENTIAL|(^|_)(API|ACCESS|PRIVATE)?KEY$")
-# These differ between runs, nodes or checkouts of one setup, and would read as a change of software.
-_INCIDENTAL = re.compile(r"DEBUG|_LOG|HOSTID|COMM_ID|^EP_(CI_|FIELD_DATA|PYTHON|VENV)|_(DIR|PATH|HOME|ROOT)$|DUMP")
+from ep.runner.settings import read_settings, recorded
 
 
 def software() -> dict[str, str]:
     """Versions (driver, cuda, nccl, torch, triton) and settings, by name. What is absent is left out."""
-    return versions(read_gpus().driver) | settings()
+    return versions(read_gpus().driver) | recorded(read_settings())
 
 
 def versions(driver: str | None) -> dict[str, str]:
@@ -31,14 +27,6 @@ def versions(driver: str | None) -> dict[str, str]:
         "triton": installed("triton") or installed("pytorch-triton"),
     }
     return {name: version for name, version in found.items() if version}
-
-
-def settings() -> dict[str, str]:
-    return {
-        name: value
-        for name, value in sorted(os.environ.items())
-        if _SETTING.fullmatch(name) and not (_SECRET.search(name) or _INCIDENTAL.search(name) or "://" in value)
-    }
 
 
 def installed(distribution: str) -> str | None:
@@ -60,6 +48,12 @@ def loaded_nccl() -> tuple[Path, tuple[int, ...]] | None:
     code = ctypes.c_int()
     ctypes.CDLL(match[1]).ncclGetVersion(ctypes.byref(code))
     return Path(match[1]), (code.value // 10000, code.value // 100 % 100, code.value % 100)
+
+
+def strings_in(library: Path, pattern: bytes) -> set[str]:
+    """The matches of `pattern` in a shared library, which is read and not loaded."""
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return {match.decode() for match in re.findall(pattern, content)}
 
 
 def numbers(version: str) -> tuple[int, ...]:
