@@ -1,0 +1,21 @@
+"""Dispatch as an all-gather and combine as a reduce-scatter, the pattern of tensor parallelism.
+
+Every rank gets every token and keeps those it needs. The reduce-scatter is an all-to-all of equal blocks and a local
+sum: it moves the same bytes as a ring, which would round at every hop instead of accumulating in FP32.
+"""
+
+import torch
+
+from ep.backends.collectives import all_gather
+from ep.backends.reference import Reference, Route
+
+
+class AllGather(Reference):
+    """The `allgather` backend."""
+
+    def _route(self, ids: torch.Tensor, exact: bool) -> Route:
+        return self._full_route(len(ids))
+
+    def _spread(self, values: torch.Tensor, route: Route) -> torch.Tensor:
+        empty_places = values.new_zeros(self.config.max_tokens - route.tokens, values.shape[1])
+        return all_gather(self.group, torch.cat([values, empty_places]))
