@@ -62,9 +62,8 @@ def command(
             time_us = median(measurement.launches_us)
             rate = f"{measurement.logical_bytes / time_us / 1e3:.2f}" if measurement.logical_bytes else "-"
             name = f"{measurement.backend}: {measurement.case}"
-            print(
-                f"{len(measurement.launches_us):>8} {time_us:>12.2f} {rate:>8}  {name if name.isprintable() else repr(name)}"
-            )
+            shown = name if name.isprintable() else repr(name)
+            print(f"{len(measurement.launches_us):>8} {time_us:>12.2f} {rate:>8}  {shown}")
         for failure in results.failures:
             print(f"FAILED {failure.case}: {failure.message}")
         print(f"Wrote {out}")

@@ -1,0 +1,221 @@
+"""The stored runs as one series for each runner, backend and case, with what happened in each."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Any, Literal
+
+from ep.perf.baselines import read_baselines
+from ep.perf.differences import case_changes, software_changes
+from ep.perf.history.store import read_runs
+from ep.perf.history.trend import MIN_CHANGE, Trend, find_trend
+from ep.perf.results import Key, Measurement, Results, parse_date
+
+FORMAT = "ep-history-report"
+VERSION = 1
+RECENT_RUNS = 7
+
+
+@dataclass(slots=True)
+class Point:
+    date: datetime
+    commit: str | None
+    time_us: float  # the median of the run's launches
+    measurement: Measurement
+    software: dict[str, str]
+
+
+@dataclass(kw_only=True)
+class Finding:
+    kind: Literal["step", "drift", "unconfirmed"]
+    date: str  # a step's first run, a drift's start, or the newest run
+    change_percent: float  # of the time: positive is slower
+    from_date: str  # the cause lies after this run ...
+    from_commit: str | None
+    to_date: str  # ... and no later than this one
+    to_commit: str | None
+    also_changed: list[str]  # software, transport, settings and bytes, over the same range
+    recent: bool
+
+
+@dataclass(kw_only=True)
+class Series:
+    backend: str
+    case: str
+    points: list[Point]
+    trend: Trend
+    findings: list[Finding]
+    marks: list[int]  # the runs whose software, transport or settings differ from the run before
+    baseline: Measurement | None
+
+    @property
+    def from_baseline_percent(self) -> float | None:
+        """The present level and not the newest run, which may be an outlier."""
+        if self.baseline is None:
+            return None
+        return float(100 * (self.trend.level_us[-1] / median(self.baseline.launches_us) - 1))
+
+
+@dataclass(kw_only=True)
+class Runner:
+    key: str
+    runs: int
+    first_date: datetime
+    last_date: datetime
+    series: list[Series]
+    software_changes: list[tuple[str, list[str]]]  # date, what changed
+    sick: list[tuple[str, list[str]]]  # date, the doctor's findings; these runs are in no series
+    failing: list[tuple[str, str, str]]  # backend, case, message: failures with no later time
+
+
+@dataclass
+class History:
+    runners: list[Runner] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+
+    def findings(self) -> list[tuple[Runner, Series, Finding]]:
+        """Newest first, and on one day the worst first."""
+        found = [(runner, one, finding) for runner in self.runners for one in runner.series for finding in one.findings]
+        return sorted(found, key=lambda entry: (entry[2].to_date[:10], entry[2].change_percent), reverse=True)
+
+    def has_recent_slowdown(self) -> bool:
+        return any(
+            finding.recent and finding.kind != "unconfirmed" and finding.change_percent > 0
+            for _, _, finding in self.findings()
+        )
+
+
+def read_history(
+    store: Path, baselines: Path | None = None, *, min_change: float = MIN_CHANGE, since: datetime | None = None
+) -> History:
+    history = History()
+    by_runner: dict[str, list[Results]] = defaultdict(list)
+    for run in read_runs(store, history.unreadable.append):
+        if since is None or parse_date(run.date) >= since:
+            by_runner[run.runner].append(run)
+    for key, runs in sorted(by_runner.items()):
+        runs.sort(key=lambda run: parse_date(run.date))
+        history.runners.append(_runner(runs, dict(read_baselines(baselines, key)) if baselines else {}, min_change))
+    return history
+
+
+def history_json(history: History) -> dict[str, Any]:
+    runners = [
+        {
+            "runner": runner.key,
+            "runs": runner.runs,
+            "software_changes": [{"date": date, "changes": changes} for date, changes in runner.software_changes],
+            "sick_runs": [{"date": date, "findings": findings} for date, findings in runner.sick],
+            "failing": [dict(zip(("backend", "case", "message"), entry, strict=True)) for entry in runner.failing],
+            "cases": [
+                {
+                    "backend": series.backend,
+                    "case": series.case,
+                    "runs": len(series.points),
+                    "last_date": _iso(series.points[-1].date),
+                    "level_us": float(series.trend.level_us[-1]),
+                    "noise_percent": float(100 * series.trend.noise[-1]),
+                    "from_baseline_percent": series.from_baseline_percent,
+                    "findings": [vars(finding) for finding in series.findings],
+                }
+                for series in runner.series
+            ],
+        }
+        for runner in history.runners
+    ]
+    return {"format": FORMAT, "version": VERSION, "runners": runners, "unreadable": history.unreadable}
+
+
+def _runner(runs: list[Results], baselines: dict[Key, Measurement], min_change: float) -> Runner:
+    points: dict[Key, list[Point]] = defaultdict(list)
+    failing: dict[Key, str] = {}
+    changes = []
+    software: dict[str, str] = {}
+    for run in runs:
+        if run.sick:
+            continue
+        date = parse_date(run.date)
+        if changed := software_changes(software, run.software):
+            changes.append((_iso(date), list(changed.values())))
+        # A run that recorded nothing, such as an imported one, must not hide a change across it.
+        # Runs with equal software share one object, which makes comparing them free for every case.
+        software = run.software if run.software and run.software != software else software
+        for measurement in run.measurements:
+            point = Point(date, run.commit, median(measurement.launches_us), measurement, software)
+            points[measurement.key].append(point)
+            failing.pop(measurement.key, None)
+        # A failure may name no case, as when the backend did not compile. Any later time of that backend ends it.
+        timed = {measurement.backend for measurement in run.measurements}
+        failing = {key: message for key, message in failing.items() if key in points or key[0] not in timed}
+        failing.update((failure.key, failure.message) for failure in run.failures)
+    dates = sorted(parse_date(run.date) for run in runs)
+    # Counted in the runner's runs: the last step of a case that is no longer timed must not stay recent for ever.
+    recent_from = dates[-RECENT_RUNS:][0]
+    return Runner(
+        key=runs[0].runner,
+        runs=len(runs),
+        first_date=dates[0],
+        last_date=dates[-1],
+        series=[_series(key, points[key], baselines.get(key), min_change, recent_from) for key in sorted(points)],
+        software_changes=changes,
+        sick=[(_iso(parse_date(run.date)), run.sick) for run in runs if run.sick],
+        failing=[(*key, message) for key, message in sorted(failing.items())],
+    )
+
+
+def _series(
+    key: Key, points: list[Point], baseline: Measurement | None, min_change: float, recent_from: datetime
+) -> Series:
+    trend = find_trend([point.time_us for point in points], min_change)
+    last = len(points) - 1
+
+    def finding(kind: Any, change: float, at: int, start: int, end: int) -> Finding:
+        before, after = points[start], points[end]
+        also_changed = _differences(pairwise(points[start : end + 1]))
+        old_bytes, new_bytes = before.measurement.logical_bytes, after.measurement.logical_bytes
+        if old_bytes and new_bytes and abs(new_bytes / old_bytes - 1) >= min_change:
+            also_changed.append(f"logical_bytes {old_bytes:,} -> {new_bytes:,}")
+        return Finding(
+            kind=kind,
+            date=_iso(points[at].date),
+            change_percent=100 * change,
+            from_date=_iso(before.date),
+            from_commit=before.commit,
+            to_date=_iso(after.date),
+            to_commit=after.commit,
+            also_changed=also_changed,
+            recent=last - end < RECENT_RUNS and points[last].date >= recent_from,
+        )
+
+    findings = [finding("step", step.change, step.index, step.last_before, step.first_after) for step in trend.steps]
+    findings += [finding("drift", drift.change, drift.first, drift.first, drift.last) for drift in trend.drifts]
+    if trend.unconfirmed is not None:
+        findings.append(finding("unconfirmed", trend.unconfirmed, last, trend.last_in_band, last))
+    return Series(
+        backend=key[0],
+        case=key[1],
+        points=points,
+        trend=trend,
+        findings=sorted(findings, key=lambda found: found.date),
+        marks=[index for index, pair in enumerate(pairwise(points), 1) if _differences([pair])],
+        baseline=baseline,
+    )
+
+
+def _differences(pairs: Iterable[tuple[Point, Point]]) -> list[str]:
+    found: list[str] = []
+    for before, after in pairs:
+        if before.software is not after.software:
+            found += software_changes(before.software, after.software).values()
+        old, new = before.measurement, after.measurement
+        if (old.transport, old.settings) != (new.transport, new.settings):
+            found += case_changes(old, new)
+    return list(dict.fromkeys(found))
+
+
+def _iso(date: datetime) -> str:
+    return date.isoformat(timespec="seconds").replace("+00:00", "Z")
