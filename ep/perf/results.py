@@ -13,6 +13,7 @@ FORMAT = "ep-results"
 VERSION = 1
 MAX_CASES = 10_000
 MAX_NAME_LENGTH = 1000
+MAX_LOOKS = 1000
 MIN_TIME_US, MAX_TIME_US = 1e-6, 1e12
 
 Key = tuple[str, str]  # backend, case
@@ -62,6 +63,7 @@ class Results:
     failures: list[Failure] = field(default_factory=list)
     sick: list[str] = field(default_factory=list)  # the doctor's findings, if the runner was not fit to time
     selection: list[str] | None = None  # the case patterns asked for; None means the whole gated set
+    looks: int = 1  # one more for each time that suspects were measured again; the gate then wants more evidence
 
 
 def read_results(path: Path | str) -> Results:
@@ -93,6 +95,8 @@ def validate(results: Results, source: object) -> None:
     try:
         _check_name("runner key", results.runner)
         parse_date(results.date)
+        if not 1 <= results.looks <= MAX_LOOKS:
+            raise InputError(f"looks must be from 1 to {MAX_LOOKS}, got {results.looks}")
         validate_measurements(results.measurements)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
@@ -153,4 +157,5 @@ def merge(runs: Sequence[Results]) -> Results:
         failures=list({failure.key: failure for run in runs for failure in run.failures}.values()),
         sick=list(dict.fromkeys(finding for run in runs for finding in run.sick)),
         selection=None if whole else list(dict.fromkeys(pattern for run in runs for pattern in run.selection or ())),
+        looks=max(run.looks for run in runs),
     )

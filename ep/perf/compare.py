@@ -1,0 +1,148 @@
+"""One case's launches against one reference's: a t-test on log times, with rare slow launches set aside."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import lru_cache
+from math import exp, expm1, fsum, log, log1p, sqrt
+
+FALSE_ALARM_RATE = 0.005  # for a whole run: over all its cases, both references and every look
+MIN_LAUNCHES = 2
+_OUTLIER_DEVIATIONS = 6.0
+_SAME_LEVEL_DEVIATIONS = 3.0
+
+
+class Outcome(StrEnum):
+    """Worst first."""
+
+    FAILED = "failed"
+    REGRESSION = "regression"
+    INCONCLUSIVE = "inconclusive"
+    MISSING = "missing"
+    NO_BASELINE = "no baseline"
+    IMPROVED = "improved"
+    PASS = "pass"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Changes are in time, so positive is slower. With too few launches to know the noise, the last three are None."""
+
+    outcome: Outcome
+    reference_us: float
+    measured_us: float
+    reference_launches: int
+    launches: int
+    set_aside_us: tuple[float, ...]  # slow launches of the measured side
+    reference_set_aside_us: tuple[float, ...]
+    change_percent: float
+    tolerance_percent: float
+    interval_percent: tuple[float, float] | None = None  # 95%, for this case alone
+    alarm_percent: float | None = None  # a change above this is a regression
+    detectable_percent: float | None = None  # a true slowdown of this size would be caught 95% of the time
+
+    @property
+    def over_tolerance(self) -> bool:
+        return self.change_percent > self.tolerance_percent
+
+
+def significance(comparisons: int, look: int = 1) -> float:
+    """The level of one test. The shares 1/2, 1/6, 1/12... of successive looks add up to less than one."""
+    return FALSE_ALARM_RATE / (max(comparisons, 1) * look * (look + 1))
+
+
+def compare(
+    reference_us: Sequence[float], measured_us: Sequence[float], *, percent: float, floor_us: float, level: float
+) -> Comparison:
+    all_before, all_after = sorted(map(log, reference_us)), sorted(map(log, measured_us))
+    before, after = _without_slow_launches(all_before, all_after, floor_us)
+    mean_before, mean_after = _mean(before), _mean(after)
+    change = mean_after - mean_before
+    tolerance = log1p(percent / 100 + floor_us / exp(mean_before))
+    outcome = Outcome.INCONCLUSIVE
+    interval = alarm_percent = detectable_percent = None
+    if min(len(before), len(after)) >= MIN_LAUNCHES:
+        freedom = len(before) + len(after) - 2
+        error = _standard_error(before, after)
+        # The evidence must clear more than zero, because two honest references never agree exactly.
+        alarm = max(tolerance, log1p(percent / 200) + _t_quantile(freedom, level) * error)
+        one_sided, two_sided = _t_quantile(freedom, 0.05) * error, _t_quantile(freedom, 0.025) * error
+        if change > alarm:
+            outcome = Outcome.REGRESSION
+        elif change < -alarm:
+            outcome = Outcome.IMPROVED
+        elif change <= tolerance and change + one_sided < 2 * tolerance:
+            outcome = Outcome.PASS
+        interval = _percent(change - two_sided), _percent(change + two_sided)
+        alarm_percent, detectable_percent = _percent(alarm), _percent(alarm + one_sided)
+    return Comparison(
+        outcome=outcome,
+        reference_us=exp(mean_before),
+        measured_us=exp(mean_after),
+        reference_launches=len(all_before),
+        launches=len(all_after),
+        set_aside_us=tuple(sorted(measured_us)[len(after) :]),
+        reference_set_aside_us=tuple(sorted(reference_us)[len(before) :]),
+        change_percent=_percent(change),
+        tolerance_percent=_percent(tolerance),
+        interval_percent=interval,
+        alarm_percent=alarm_percent,
+        detectable_percent=detectable_percent,
+    )
+
+
+def _without_slow_launches(before: list[float], after: list[float], floor_us: float) -> tuple[list[float], list[float]]:
+    """Drop from each sorted side the slowest launches, one in five at most, that lie far above the rest.
+
+    Fast launches always stay: interference only adds time, so a fast launch is a state that the code can be in.
+    """
+    core_before, core_after = _core(before), _core(after)
+    freedom = len(core_before) + len(core_after) - 2
+    if freedom < 1:
+        return before, after
+    deviation = sqrt((_squares(core_before) + _squares(core_after)) / freedom)
+
+    def usual(side: list[float], core: list[float]) -> list[float]:
+        centre = _mean(core)
+        limit = centre + max(_OUTLIER_DEVIATIONS * deviation, log1p(0.01 + floor_us / exp(centre)))
+        return core + [value for value in side[len(core) :] if value <= limit]
+
+    kept_before, kept_after = usual(before, core_before), usual(after, core_after)
+    # A slow reference launch just where the measured ones lie is no accident: launches have two levels.
+    level = _mean(kept_after)
+    if any(abs(value - level) <= _SAME_LEVEL_DEVIATIONS * deviation for value in before[len(kept_before) :]):
+        kept_before = [value for value in before if value <= level + _SAME_LEVEL_DEVIATIONS * deviation]
+    return kept_before, kept_after
+
+
+def _core(side: list[float]) -> list[float]:
+    return side if len(side) <= MIN_LAUNCHES else side[: -max(1, len(side) // 5)]
+
+
+def _standard_error(before: list[float], after: list[float]) -> float:
+    """The larger of the pooled and the separate estimate, so that a quiet side cannot vouch for a noisy one."""
+    m, n = len(before), len(after)
+    squares_before, squares_after = _squares(before), _squares(after)
+    pooled = (squares_before + squares_after) / (m + n - 2) * (1 / m + 1 / n)
+    separate = squares_before / (m * (m - 1)) + squares_after / (n * (n - 1))
+    return sqrt(max(pooled, separate))
+
+
+def _mean(values: list[float]) -> float:
+    return fsum(values) / len(values)
+
+
+def _squares(values: list[float]) -> float:
+    centre = _mean(values)
+    return fsum([(value - centre) ** 2 for value in values])
+
+
+def _percent(log_ratio: float) -> float:
+    return 100 * expm1(min(log_ratio, 50.0))  # two wild launches can give a bound that overflows
+
+
+@lru_cache(maxsize=4096)
+def _t_quantile(freedom: int, tail: float) -> float:
+    from scipy.special import stdtrit  # scipy.stats takes several times as long to import
+
+    return -float(stdtrit(freedom, tail))

@@ -1,0 +1,61 @@
+"""What differs between a measurement and its reference, apart from the time."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ep.perf.results import Measurement
+
+_BYTE_FIELDS = ("scale_out_bytes", "scale_up_bytes", "wire_bytes", "logical_bytes")  # slowest link first
+_SAME_BYTES = 0.002
+
+
+def software_changes(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str]:
+    """Recorded changes by name. A version that one side did not record is unknown, not changed."""
+    if not before or not after:
+        return {}
+    # Environment settings, such as NCCL_ALGO, are recorded only when set.
+    names = [name for name in sorted({*before, *after}) if name.isupper() or (name in before and name in after)]
+    return _changed(before, after, names)
+
+
+def case_changes(reference: Measurement, measurement: Measurement) -> list[str]:
+    before, after = reference.settings, measurement.settings
+    changes = list(_changed(before, after, sorted({*before, *after})).values()) if before and after else []
+    if reference.transport and measurement.transport and reference.transport != measurement.transport:
+        changes.insert(0, f"transport {reference.transport} -> {measurement.transport}")
+    return changes
+
+
+def explain_slowdown(reference: Measurement, measurement: Measurement, change_percent: float) -> str:
+    """Whether more bytes had to move, or the same bytes moved more slowly. Empty if no bytes were recorded."""
+    sizes = [(name, getattr(reference, name), getattr(measurement, name)) for name in _BYTE_FIELDS]
+    sizes = [(name, before, after) for name, before, after in sizes if before is not None and after is not None]
+    sizes = [(name, before, after) for name, before, after in sizes if before or after]
+    for name, before, after in sizes:
+        if after > before * (1 + _SAME_BYTES):
+            growth = f"{name} {before:,} -> {after:,}"
+            if not before:
+                return f"More bytes had to move ({growth})."
+            percent = 100 * (after / before - 1)
+            share = "which accounts for the time" if percent >= 0.8 * change_percent else "and they moved more slowly"
+            return f"More bytes had to move ({growth}, {percent:+.1f}%), {share}."
+    if any(after < before * (1 - _SAME_BYTES) for _, before, after in sizes):
+        return "Fewer bytes moved, and more slowly."
+    return "The same bytes moved more slowly." if sizes else ""
+
+
+def floor_change_percent(reference: Measurement, measurement: Measurement) -> float | None:
+    """How much slower the runner's own copy or link was, if the same bytes make the two floors comparable."""
+    same_bytes = all(getattr(reference, name) == getattr(measurement, name) for name in _BYTE_FIELDS)
+    if same_bytes and reference.floor_us and measurement.floor_us:
+        return 100 * (measurement.floor_us / reference.floor_us - 1)
+    return None
+
+
+def _changed(before: Mapping[str, Any], after: Mapping[str, Any], names: list[str]) -> dict[str, str]:
+    def shown(values: Mapping[str, Any], name: str) -> str:
+        value = values.get(name, "unset")
+        return str(list(value) if isinstance(value, tuple) else value)  # a tuple is a list once it has been stored
+
+    pairs = {name: (shown(before, name), shown(after, name)) for name in names}
+    return {name: f"{name} {old} -> {new}" for name, (old, new) in pairs.items() if old != new}
