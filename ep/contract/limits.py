@@ -39,9 +39,11 @@ class Limits:
     unused_slots: bool = True
     strided_inputs: bool = True
     row_order: Literal["source", "any"] = "any"  # "source": by expert, source rank, token and slot
-    rounding_steps: int = 2  # times that a value may round to config.dtype in combine, the result included
+    # Times that a value may round to config.dtype in combine, the result included. Several nodes add one.
+    rounding_steps: int = 2
     weights_applied_by: Literal["combine", "caller"] = "combine"  # in the expert layout
     live_results: int | None = 1  # dispatches that may be awaiting their combine
+    live_borrowed: int = 1  # the same with borrow=True; a borrowed result also ends at its own combine
 
     # Optional features.
     fp8: Collection[str] = ()  # scale formats that dispatch can quantise to

@@ -1,0 +1,101 @@
+"""Which variant of each kernel a config runs, and on what grid. It needs no device, so the compile check uses it."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from ep.backends.native.geometry import Geometry, RowKind
+from ep.backends.native.tiles import PLAN_LANES, Grid, Machine
+from ep.contract.config import Config
+from ep.kernels import combine, dispatch, layout, rows, signals
+from ep.kernels.launch import Variant, variant
+
+_TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+
+
+class KernelSet:
+    # Attributes, so that a seeded fault can put a changed kernel in their place.
+    plan_kernel = layout.ep_dispatch_plan
+    scatter_kernel = dispatch.ep_dispatch_scatter
+    wait_kernel = dispatch.ep_dispatch_wait
+    finish_kernel = dispatch.ep_dispatch_finish
+    pack_kernel = dispatch.ep_dispatch_pack
+    stage_kernel = combine.ep_combine_stage
+    meet_kernel = combine.ep_combine_meet
+    gather_kernel = combine.ep_combine_gather
+    nodes_kernel = combine.ep_combine_nodes
+    refuse_kernel = signals.ep_refuse
+
+    def __init__(self, config: Config, geometry: Geometry, machine: Machine, device_index: int | None) -> None:
+        self._config = config
+        self._geometry = geometry
+        self._machine = machine
+        self._device_index = device_index
+        self._constants = {
+            "BY_EXPERT": geometry.by_expert,
+            "WEIGHTED": geometry.by_expert,
+            "EXPERTS": geometry.expert_bins,
+            "RANKS": geometry.rank_bins,
+            "SLOTS": geometry.slots,
+        }
+        self.node_slots = machine.pad(geometry.segments, 8)
+        self.plan = self._variant(
+            self.plan_kernel,
+            8,
+            TOKENS=max(1, PLAN_LANES // geometry.slots),
+            DEPTH=max(1, 8192 // geometry.expert_bins) if machine.sms else 4,
+        )
+        self.wait = self._variant(self.wait_kernel, 1)
+        self.meet = self._variant(self.meet_kernel, 1)
+        self.refuse = self._variant(self.refuse_kernel, 1)
+        # Choosing a variant would otherwise be much of an eager call's host time.
+        for name in ("scatter", "finish", "stage", "gather"):
+            setattr(self, name, lru_cache(maxsize=256)(getattr(self, name)))
+
+    def _variant(self, kernel: Any, warps: int, **constants: Any) -> Variant:
+        return variant(kernel, self._device_index, warps, self._constants | constants)
+
+    def _on_grid(self, kernel: Any, grid: Grid, kind: RowKind, aligned: bool, **constants: Any) -> tuple[Variant, Grid]:
+        constants = {"DTYPE": _TRITON_DTYPES[kind.dtype], "ALIGNED": aligned} | grid.constants | constants
+        return self._variant(kernel, grid.warps, **constants), grid
+
+    def _format(self, kind: RowKind, given_fp8: bool) -> dict[str, Any]:
+        if kind.fp8 and not given_fp8:
+            made = rows.MAKE_FP8 if self._config.scale_format == "fp32" else rows.MAKE_FP8_UE8M0
+            return {"FORMAT": made.value, "FP8_UNIT": self._machine.fp8_unit}
+        # A copy depends only on the width of an element.
+        dtype = tl.float32 if kind.dtype.itemsize == 4 and not kind.fp8 else tl.bfloat16
+        return {"FORMAT": (rows.PASS_FP8 if kind.fp8 else rows.PLAIN).value, "FP8_UNIT": False, "DTYPE": dtype}
+
+    def scatter(self, kind: RowKind, given_fp8: bool, tokens: int, aligned: bool) -> tuple[Variant, Grid]:
+        geometry = self._geometry
+        grid = self._machine.token_grid("scatter", tokens, kind.hidden, geometry.width, geometry.slots, aligned)
+        return self._on_grid(self.scatter_kernel, grid, kind, aligned, **self._format(kind, given_fp8))
+
+    def finish(self, kind: RowKind, size: int) -> tuple[Variant, Grid]:
+        aligned = kind.hidden % 16 == 0
+        grid = self._machine.row_grid(size, kind.hidden, self._geometry.slots, aligned)
+        return self._on_grid(self.finish_kernel, grid, kind, aligned, BYTES=1 if kind.fp8 else kind.dtype.itemsize)
+
+    def stage(self, kind: RowKind, size: int, aligned: bool) -> tuple[Variant, Grid]:
+        grid = self._machine.row_grid(size, kind.hidden, self._geometry.slots, aligned)
+        return self._on_grid(self.stage_kernel, grid, kind, aligned)
+
+    def gather(self, kind: RowKind, tokens: int, aligned: bool) -> tuple[Variant, Grid]:
+        geometry = self._geometry
+        grid = self._machine.token_grid("gather", tokens, kind.hidden, geometry.width, geometry.slots, aligned)
+        return self._on_grid(self.gather_kernel, grid, kind, aligned)
+
+    def pack(self, kind: RowKind, given_fp8: bool, tokens: int, aligned: bool) -> tuple[Variant, Grid]:
+        grid = self._node_grid("scatter", kind, tokens, aligned)
+        constants = self._format(kind, given_fp8)
+        return self._on_grid(self.pack_kernel, grid, kind, aligned, SLOTS=self.node_slots, **constants)
+
+    def nodes(self, kind: RowKind, tokens: int, aligned: bool) -> tuple[Variant, Grid]:
+        grid = self._node_grid("gather", kind, tokens, aligned)
+        return self._on_grid(self.nodes_kernel, grid, kind, aligned, SLOTS=self.node_slots)
+
+    def _node_grid(self, kernel: str, kind: RowKind, tokens: int, aligned: bool) -> Grid:
+        return self._machine.token_grid(kernel, tokens, kind.hidden, self._geometry.segments, self.node_slots, aligned)

@@ -1,0 +1,59 @@
+"""What the kernels have to tell the host. The words are in host memory, so reading them needs no sync."""
+
+import torch
+
+from ep.contract.config import Config
+from ep.contract.errors import InputError, PeerError
+from ep.kernels import signals
+
+_PHASES = {
+    signals.COUNTS.value: "dispatch (counts)",
+    signals.ROWS.value: "dispatch (rows)",
+    signals.READY.value: "combine (ready)",
+    signals.READ.value: "combine (read)",
+}
+_MAX_RANKS: int = signals.MAX_RANKS.value
+
+
+class Status:
+    def __init__(self, config: Config, device: torch.device, rank: int, members: range, segment_tokens: int) -> None:
+        self._config = config
+        self._rank = rank
+        self._members = members
+        self._segment_tokens = segment_tokens
+        self._tensor = torch.zeros(signals.STATUS_WORDS, dtype=torch.int64, pin_memory=device.type == "cuda")
+        self._words = self._tensor.numpy()
+        self.address = self._tensor.data_ptr()
+
+    @property
+    def num_rows(self) -> int:
+        return int(self._words[signals.NUM_ROWS.value])
+
+    def raise_peer_failure(self) -> None:
+        if failure := int(self._words[signals.PEER_FAILURE.value]):
+            culprit, phase = divmod(failure - 1, 4)
+            cause, peer = divmod(culprit, _MAX_RANKS)
+            what = (
+                f"timed out after {self._config.timeout_s:g} s waiting for rank {self._members[peer]}",
+                f"cannot go on, because rank {self._members[peer]} refused its call,",
+                f"cannot go on, because rank {self._members[peer]} has given up,",
+            )[cause]
+            raise PeerError(f"rank {self._rank} {what} in {_PHASES[phase]}; only close() works now")
+
+    def raise_flagged(self) -> None:
+        """Raise whatever any kernel so far has flagged. Flags stay set."""
+        failure, bad_slot, needed, _ = self._words.tolist()
+        if bad_slot:
+            token, slot = divmod(bad_slot - 1, self._config.top_k)
+            raise InputError(
+                f"rank {self._rank}, token {token % self._segment_tokens}, slot {slot}: topk_ids holds an expert id "
+                f"out of range (-1 to {self._config.num_experts - 1}); the slot was skipped"
+            )
+        if needed:
+            rows, peer = divmod(needed, _MAX_RANKS)
+            raise InputError(
+                f"rank {self._members[peer]} would receive at least {rows} rows, "
+                f"but max_recv_rows is {self._config.max_recv_rows}"
+            )
+        if failure:
+            self.raise_peer_failure()

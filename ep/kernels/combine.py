@@ -1,0 +1,169 @@
+"""Combine: each rank offers its experts' rows in its peer memory, and each token's rank reads and sums them.
+
+Stage puts there whatever peers cannot read in place: rows of a `y` that lies elsewhere, and the weighted sum of each
+chain, so that one row comes back from each rank. A rank then tells its peers where its rows lie and signals READY.
+Each block of gather signals its share of READ, and the last waits for every rank's. When a combine has finished,
+nobody is still reading this rank's memory, so it may be overwritten at once.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ep.kernels.dispatch import LEADS, REMOTE, next_row, received_range, store_list
+from ep.kernels.launch import Int32s, Int64s
+from ep.kernels.layout import owner
+from ep.kernels.numbers import narrow, widen
+from ep.kernels.rows import Tokens, block_range, row_length, row_pointers, sum_rows
+from ep.kernels.signals import FAILED, OFFERS, READ, READY, TURN, Node, block_share, peer_words, rearm, signal, wait
+
+ONE = tl.constexpr(0x3F800000)  # the bits of 1.0
+
+
+class Offer(NamedTuple):
+    """Where this rank's expert outputs lie."""
+
+    y: tl.int64
+    y_stride_bytes: tl.int64
+    singles: tl.int64  # offset in peer memory of rows that are in no chain: `y` itself if in place, else `staged`
+    staged: tl.int64
+    weighted: tl.int32
+
+
+@triton.jit
+def ep_combine_stage(
+    node: Node,
+    offer: Offer,
+    summary: Int32s,
+    links: Int64s,
+    hidden: tl.int32,
+    DTYPE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    BYTES: tl.constexpr = DTYPE.primitive_bitwidth // 8
+    hidden = row_length(hidden, ALIGNED)
+    staged = node.own.to(tl.int64) + offer.staged
+    first, last = received_range(node, summary)
+    while first < last:
+        leader = first + tl.arange(0, TILE_ROWS)[:, None]
+        head = tl.load(links + leader, leader < last, other=0)
+        chained = next_row(head) >= 0
+        wanted = ((head & 3) == REMOTE + LEADS) & (chained | (offer.singles == offer.staged))
+        start = tl.where(wanted, leader, -1)
+        if tl.max(start) >= 0:
+            target = row_pointers(staged + leader.to(tl.int64) * hidden * BYTES, BYTES, ALIGNED)
+            tile = 0
+            while tile * TILE_COLUMNS < hidden:
+                column = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
+                inside = column < hidden
+                total = tl.full((TILE_ROWS, TILE_COLUMNS), 0.0, tl.float32)
+                row = start
+                while tl.max(row) >= 0:
+                    source = row_pointers(offer.y + row * offer.y_stride_bytes, BYTES, ALIGNED)
+                    values = tl.load(source + column, (row >= 0) & inside, other=0, cache_modifier=".cg")
+                    link = tl.load(links + row, row >= 0, other=0)
+                    # The token's own rank weights a single row, which therefore is not rounded here.
+                    weight = tl.where(chained & (offer.weighted != 0), (link >> 32).to(tl.int32), ONE)
+                    total += widen(values, DTYPE) * weight.to(tl.float32, bitcast=True)
+                    row = next_row(link)
+                tl.store(target + column, narrow(total, DTYPE), wanted & inside)
+                tile += 1
+        first += TILE_ROWS
+
+
+@triton.jit
+def _announce(node: Node, offer: Offer, RANKS: tl.constexpr) -> None:
+    words = peer_words(node, OFFERS + 2 * node.rank, RANKS)
+    present = tl.arange(0, RANKS) < node.ranks
+    tl.store(words, offer.singles, present)
+    tl.store(words + 1, offer.staged, present)
+    signal(node, READY, TURN, RANKS)
+
+
+@triton.jit
+def ep_combine_meet(node: Node, offer: Offer, announce: tl.int32, then_wait: tl.int32, RANKS: tl.constexpr) -> None:
+    """The READY phase in one block, for when gather's blocks are too many to spin, or the call is split."""
+    if announce != 0:
+        _announce(node, offer, RANKS)
+    if then_wait != 0:
+        wait(node, READY, RANKS)
+
+
+@triton.jit
+def ep_combine_gather(
+    node: Node,
+    offer: Offer,
+    tokens: Tokens,
+    routes: Int32s,
+    plane: tl.int32,
+    top_k: tl.int32,
+    sources: Int64s,
+    factors: Int32s,
+    announce: tl.int32,
+    first_wait: tl.int32,
+    final: tl.int32,
+    WEIGHTED: tl.constexpr,
+    RANKS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    UNROLL: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    """Sum a range of tokens. The `final` launch of a combine also signals READ and waits."""
+    if (announce != 0) & (tl.program_id(0) == 0):
+        _announce(node, offer, RANKS)
+    if first_wait != 0:  # noqa: SIM108 (both sides of a Triton conditional expression run)
+        ready = wait(node, READY, RANKS)
+    else:
+        ready = tl.load(node.own + FAILED) == 0
+    row_bytes = tokens.hidden.to(tl.int64) * (DTYPE.primitive_bitwidth // 8)
+    first, last = block_range(tokens)
+    while first < last:
+        token = first + tl.arange(0, TOKENS)[:, None]
+        slot = tl.arange(0, SLOTS)[None, :]
+        at = routes + token * top_k + slot
+        given = (token < last) & (slot < top_k)
+        rank = owner(node, tl.load(at, given, other=-1))
+        weight = tl.load(at + plane, given, other=0)
+        route = tl.where(ready, tl.load(at + 2 * plane, given, other=-1), -1)
+        used = route >= 0
+        remote = used & (rank != node.rank)
+        theirs = tl.load(node.peers + rank, remote, other=0)
+        theirs += tl.load(node.own + OFFERS + 2 * rank + (route & 1), remote, other=0)
+        source = tl.where(remote, theirs + (route >> 1) * row_bytes, offer.y + (route >> 1) * offer.y_stride_bytes)
+        store_list(sources + token * SLOTS, used, token < last, source)
+        if WEIGHTED:
+            factor = tl.where(((route & 1) == 0) & (offer.weighted != 0), weight, ONE)
+            store_list(factors + token * SLOTS, used, token < last, factor)
+        first += TOKENS
+    # Every warp reads the addresses that some warp has just written.
+    tl.debug_barrier()
+    sum_rows(tokens, sources, factors, DTYPE, WEIGHTED, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS)
+    if (final != 0) & (node.ranks > 1) & ready:
+        signal(node, READ, block_share(), RANKS)
+        if tl.program_id(0) == tl.num_programs(0) - 1:  # noqa: SIM102 (Triton's `and` evaluates both sides)
+            if wait(node, READ, RANKS):
+                # This rank's own READ is complete, so all of its blocks are past READY.
+                rearm(node, READY, RANKS)
+                rearm(node, READ, RANKS)
+
+
+@triton.jit
+def ep_combine_nodes(
+    tokens: Tokens,
+    sources: Int64s,
+    SLOTS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    UNROLL: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    """Sum the row that each node has returned for each token."""
+    sum_rows(tokens, sources, sources, DTYPE, False, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS)

@@ -1,0 +1,91 @@
+"""Compile and launch kernels from their annotations, on a GPU or in Triton's interpreter.
+
+Arguments are plain integers, addresses included. Nothing is specialised on a value, so a new shape compiles
+nothing, and a launch skips the argument inspection that takes most of an ordinary Triton launch's host time.
+"""
+
+import inspect
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.interpreter import TensorHandle
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+Int32s: Any = tl.pointer_type(tl.int32)
+Int64s: Any = tl.pointer_type(tl.int64)
+
+_loading = threading.Lock()  # stream ranks are threads, and all ask for the same kernel at once
+
+
+@cache
+def _parameters(kernel: Any) -> dict[str, Any]:
+    return {name: parameter.annotation for name, parameter in inspect.signature(kernel.fn).parameters.items()}
+
+
+def _signature(kind: Any) -> Any:
+    if kind is tl.constexpr:
+        return "constexpr"
+    if isinstance(kind, tl.pointer_type):
+        return f"*{_signature(kind.element_ty)}"
+    if isinstance(kind, tl.dtype):
+        return f"i{kind.primitive_bitwidth}"
+    return kind(*map(_signature, kind.__annotations__.values()))
+
+
+def _interpreted(value: Any, kind: Any) -> Any:
+    if not isinstance(kind, tl.dtype):
+        return kind(*map(_interpreted, value, kind.__annotations__.values()))
+    dtype = "uint64" if kind.is_ptr() else kind.name
+    return tl.tensor(TensorHandle(np.array([value], dtype=dtype), kind), kind)
+
+
+class Variant:
+    """A kernel with its compile-time constants fixed. Constants come last in its signature."""
+
+    def __init__(self, kernel: Any, device_index: int | None, warps: int, **constants: Any) -> None:
+        self.kernel = kernel
+        self.device_index = device_index  # a loaded kernel belongs to one device
+        self.warps = warps
+        self.constants = constants
+        self._tail = tuple(self.constants.values())
+        self._compiled: Any = None
+
+    def compile(self, target: GPUTarget | None = None) -> Any:
+        """Compile down to machine code for `target` (default: the current GPU)."""
+        signature = {name: _signature(kind) for name, kind in _parameters(self.kernel).items()}
+        source = ASTSource(self.kernel, signature, self.constants)
+        return triton.compile(source, target=target, options={"num_warps": self.warps, "num_stages": 1})
+
+    def bind(self, blocks: int, *args: Any) -> Callable[[], None]:
+        """Load the kernel, which can sync the device, and return a call that only launches it."""
+        if INTERPRETED:
+            return lambda: self._interpret(blocks, args)
+        if self._compiled is None:
+            with _loading:
+                if self._compiled is None:
+                    compiled = self.compile()
+                    compiled[1, 1, 1]  # loads the module
+                    self._compiled = compiled
+        run = self._compiled[blocks, 1, 1]
+        return lambda: run(*args, *self._tail)
+
+    def _interpret(self, blocks: int, args: tuple[Any, ...]) -> None:
+        with np.errstate(all="ignore"):  # NaN and infinity are ordinary data
+            self.kernel[(blocks,)](*map(_interpreted, args, _parameters(self.kernel).values()), *self._tail)
+
+
+_shared_variant = cache(Variant)
+
+
+def variant(kernel: Any, device_index: int | None, warps: int, constants: dict[str, Any]) -> Variant:
+    """The process's one Variant of this kind. Constants that the kernel does not take are ignored."""
+    taken = {name: constants[name] for name, kind in _parameters(kernel).items() if kind is tl.constexpr}
+    return _shared_variant(kernel, device_index, warps, **taken)

@@ -1,0 +1,172 @@
+"""The two loops that move rows: one token to many addresses, and many addresses summed into one token.
+
+Both read a list of up to SLOTS addresses for each token, in which 0 is none. Addresses are 64-bit throughout, since
+a row number times a stride passes 2**31 at real sizes.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ep.kernels.numbers import GROUP, narrow, quantise, widen
+
+# What dispatch does with a row.
+PLAIN = tl.constexpr(0)
+PASS_FP8 = tl.constexpr(1)
+MAKE_FP8 = tl.constexpr(2)
+MAKE_FP8_UE8M0 = tl.constexpr(3)
+
+
+class Tokens(NamedTuple):
+    """The tokens from `first` up to `last`, and how a grid shares them out."""
+
+    address: tl.int64  # of the row of token `first`
+    stride_bytes: tl.int64
+    extra: tl.int64  # the same for their scales in dispatch, or their bias in combine; 0 is none
+    extra_stride_bytes: tl.int64
+    first: tl.int32
+    last: tl.int32
+    hidden: tl.int32
+    width: tl.int32  # the most addresses that a token can have
+    block_tokens: tl.int32
+    splits: tl.int32  # blocks that share each token's columns
+
+
+@triton.jit
+def block_range(tokens: Tokens) -> tuple[tl.tensor, tl.tensor]:
+    first = tokens.first + tl.program_id(0) // tokens.splits * tokens.block_tokens
+    return first, tl.minimum(first + tokens.block_tokens, tokens.last)
+
+
+@triton.jit
+def row_pointers(address: tl.tensor, BYTES: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    """[rows, 1] addresses as pointers to BYTES-wide integers. ALIGNED promises multiples of 16."""
+    if BYTES == 1:
+        pointers = address.to(tl.pointer_type(tl.int8))
+    elif BYTES == 2:
+        pointers = address.to(tl.pointer_type(tl.int16))
+    else:
+        pointers = address.to(tl.pointer_type(tl.int32))
+    if ALIGNED:
+        pointers = tl.multiple_of(pointers, (16, 16))
+    return pointers
+
+
+@triton.jit
+def row_length(hidden: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    """`hidden`, in a form that lets the compiler mask whole vectors."""
+    if ALIGNED:
+        hidden = hidden // 16 * 16
+    return hidden
+
+
+@triton.jit
+def send_rows(
+    tokens: Tokens,
+    targets: tl.tensor,
+    scale_targets: tl.tensor,
+    DTYPE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    FP8_UNIT: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    SLOTS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    """Read each of this block's tokens once, quantise it if asked, and write it to all of its targets."""
+    IN_BYTES: tl.constexpr = 1 if FORMAT == PASS_FP8 else DTYPE.primitive_bitwidth // 8
+    OUT_BYTES: tl.constexpr = IN_BYTES if FORMAT == PLAIN else 1
+    SCALE_BYTES: tl.constexpr = 1 if FORMAT == MAKE_FP8_UE8M0 else 4
+    hidden = row_length(tokens.hidden, ALIGNED)
+    groups = (hidden + GROUP - 1) // GROUP
+    first, last = block_range(tokens)
+    while first < last:
+        token = first + tl.arange(0, TILE_ROWS)[:, None]
+        live = token < last
+        source = row_pointers(tokens.address + (token - tokens.first) * tokens.stride_bytes, IN_BYTES, ALIGNED)
+        tile = tl.program_id(0) % tokens.splits
+        while tile * TILE_COLUMNS < hidden:
+            column = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
+            inside = column < hidden
+            values = tl.load(source + column, live & inside, other=0, eviction_policy="evict_first")
+            if FORMAT != PLAIN:
+                group = tile * (TILE_COLUMNS // GROUP) + tl.arange(0, TILE_COLUMNS // GROUP)[None, :]
+                if FORMAT == PASS_FP8:
+                    # The host makes the scales contiguous, so their stride is their length.
+                    scaled = group < tokens.extra_stride_bytes // 4
+                    given = row_pointers(tokens.extra + (token - tokens.first) * tokens.extra_stride_bytes, 4, False)
+                    scales = tl.load(given + group, live & scaled)
+                else:
+                    values, scales = quantise(widen(values, DTYPE), FORMAT == MAKE_FP8_UE8M0, FP8_UNIT)
+                    scaled = group < groups
+                    if FORMAT == MAKE_FP8_UE8M0:
+                        scales = tl.where(scaled, scales >> 23, 0).to(tl.int8)
+                        scaled = group < (groups + 3) // 4 * 4
+            slot = 0
+            while slot < tokens.width:
+                # All addresses are loaded before any store, which the compiler must assume could change them.
+                rows, scale_rows = (), ()
+                for step in tl.static_range(UNROLL):
+                    rows += (tl.load(targets + token * SLOTS + slot + step, live, other=0),)
+                    if FORMAT != PLAIN:
+                        scale_rows += (tl.load(scale_targets + token * SLOTS + slot + step, live, other=0),)
+                for step in tl.static_range(UNROLL):
+                    tl.store(row_pointers(rows[step], OUT_BYTES, ALIGNED) + column, values, (rows[step] != 0) & inside)
+                    if FORMAT != PLAIN:
+                        scale_row = row_pointers(scale_rows[step], SCALE_BYTES, False)
+                        tl.store(scale_row + group, scales, (scale_rows[step] != 0) & scaled)
+                slot += UNROLL
+            tile += tokens.splits
+        first += TILE_ROWS
+
+
+@triton.jit
+def sum_rows(
+    tokens: Tokens,
+    sources: tl.tensor,
+    factors: tl.tensor,
+    DTYPE: tl.constexpr,
+    WEIGHTED: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    SLOTS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    """Sum each of this block's tokens from its sources in FP32, add its bias, and round once."""
+    BYTES: tl.constexpr = DTYPE.primitive_bitwidth // 8
+    hidden = row_length(tokens.hidden, ALIGNED)
+    first, last = block_range(tokens)
+    while first < last:
+        token = first + tl.arange(0, TILE_ROWS)[:, None]
+        live = token < last
+        out = row_pointers(tokens.address + (token - tokens.first) * tokens.stride_bytes, BYTES, ALIGNED)
+        tile = tl.program_id(0) % tokens.splits
+        while tile * TILE_COLUMNS < hidden:
+            column = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
+            inside = column < hidden
+            total = tl.full((TILE_ROWS, TILE_COLUMNS), 0.0, tl.float32)
+            slot = 0
+            while slot < tokens.width:
+                # All loads are issued before the first is used, so that they are in flight together.
+                rows, parts = (), ()
+                for step in tl.static_range(UNROLL):
+                    rows += (tl.load(sources + token * SLOTS + slot + step, live, other=0),)
+                for step in tl.static_range(UNROLL):
+                    source = row_pointers(rows[step], BYTES, ALIGNED) + column
+                    parts += (tl.load(source, (rows[step] != 0) & inside, other=0, cache_modifier=".cg"),)
+                for step in tl.static_range(UNROLL):
+                    part = widen(parts[step], DTYPE)
+                    if WEIGHTED:
+                        factor = tl.load(factors + token * SLOTS + slot + step, live, other=0)
+                        part *= factor.to(tl.float32, bitcast=True)
+                    total += part
+                slot += UNROLL
+            if tokens.extra != 0:
+                bias = row_pointers(tokens.extra + (token - tokens.first) * tokens.extra_stride_bytes, BYTES, ALIGNED)
+                total += widen(tl.load(bias + column, live & inside, other=0), DTYPE)
+            tl.store(out + column, narrow(total, DTYPE), live & inside)
+            tile += tokens.splits
+        first += TILE_ROWS

@@ -1,0 +1,81 @@
+"""Memory that every rank of a node can address."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ep.contract.errors import UnavailableError
+from ep.contract.group import Group
+from ep.transport import cuda_ipc
+
+
+def on_all_ranks(group: Group, what: str, step: Callable[[], Any]) -> list[Any]:
+    """Collective. Every rank's result of `step`; if it fails on one rank, all raise and say why."""
+    try:
+        outcome = step(), None
+    except (RuntimeError, OSError, UnavailableError) as error:
+        outcome = None, str(error)
+    outcomes = group.all_gather_object(outcome)
+    for rank, (_, failure) in enumerate(outcomes):
+        if failure is not None:
+            raise UnavailableError(f"rank {rank} could not {what}: {failure}")
+    return [value for value, _ in outcomes]
+
+
+class PeerMemory:
+    """One block on each of `members`, mapped by all of them. It is freed when the last view of it is dropped."""
+
+    own: torch.Tensor
+    addresses: list[int]
+
+    def __init__(self, group: Group, members: range, size_bytes: int, zeroed_bytes: int) -> None:
+        """Collective over the whole group. The first `zeroed_bytes` are zero before any peer can write."""
+        self._group = group
+        self._size_bytes = size_bytes
+        self._mappings: list[object] = []
+        with ExitStack() as files:
+            shares = on_all_ranks(
+                group, f"allocate {size_bytes} bytes", lambda: self._allocate(len(members), zeroed_bytes, files)
+            )
+            self.addresses = []
+            on_all_ranks(
+                group,
+                "map its peers' memory (the ranks of a node need peer access; see ranks_per_node)",
+                lambda: self.addresses.extend(
+                    self.own.data_ptr() if rank == group.rank else self._attach(shares[rank]) for rank in members
+                ),
+            )
+
+    def _allocate(self, sharers: int, zeroed_bytes: int, files: ExitStack) -> Any:
+        device = self._group.device
+        share: Any
+        if sharers == 1 or self._group.streams:
+            self.own = torch.empty(self._size_bytes, dtype=torch.uint8, device=device)
+            share = self.own if sharers > 1 else None
+        elif device.type == "cuda":
+            self.own, share = cuda_ipc.allocate(self._size_bytes, device)
+        else:
+            # An anonymous file leaves nothing behind after a crash, and is not bound by the size of /dev/shm.
+            descriptor = os.memfd_create("ep")
+            files.callback(os.close, descriptor)
+            share = f"/proc/{os.getpid()}/fd/{descriptor}"
+            self.own = self._map_file(share)
+        self.own[:zeroed_bytes].zero_()
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        return share
+
+    def _attach(self, share: Any) -> int:
+        if isinstance(share, bytes):
+            mapping, address = cuda_ipc.attach(share, self._size_bytes)
+        else:
+            mapping = self._map_file(share) if isinstance(share, str) else share
+            address = mapping.data_ptr()
+        self._mappings.append(mapping)
+        return address
+
+    def _map_file(self, path: str) -> torch.Tensor:
+        return torch.from_file(path, shared=True, size=self._size_bytes, dtype=torch.uint8)
