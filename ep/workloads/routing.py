@@ -14,7 +14,7 @@ from ep.contract.experts import local_experts
 from ep.workloads.models import Scoring
 from ep.workloads.routing_file import read_routing
 
-__all__ = ["deal", "group_limited", "largest_skew", "read_routing", "skewed", "uniform"]
+__all__ = ["deal", "group_limited", "largest_skew", "read_routing", "skew_chances", "skewed", "uniform"]
 
 _CHUNK_TOKENS = 1 << 15  # keeps the working set in cache
 _POOL_SCORES = 1 << 23  # scores drawn to learn how a gate spreads its slots over the groups it chose
@@ -62,10 +62,11 @@ def group_limited(
     pool_tokens = max(1, min(ranks * tokens, _POOL_SCORES // num_experts))
     pool = _gate_choices(rng, (pool_tokens, groups, size), top_groups, top_k, scoring)
     pool_bounds = _floyd_bounds(pool, size)
+    used_groups = min(top_groups, top_k)
 
     def draw(count: int) -> np.ndarray:
-        picks = np.arange(count) if pool_tokens == ranks * tokens == count else rng.integers(pool_tokens, size=count)
-        group = np.take_along_axis(_subsets(rng, count, top_groups, groups), pool[:, picks], axis=0)
+        picks = rng.integers(pool_tokens, size=count)
+        group = np.take_along_axis(_subsets(rng, count, used_groups, groups), pool[:, picks], axis=0)
         return _floyd(rng, group * size, pool_bounds[:, picks])
 
     return _in_chunks(rng, ranks, tokens, top_k, draw)
@@ -85,7 +86,7 @@ def skewed(
         raise InputError(f"skew must be from 1 to {most:g} for this shape (the first rank of a node), not {skew:g}")
     hot = _hot_experts(ranks, num_experts, ranks_per_node)
     experts = np.concatenate([hot, np.setdiff1d(np.arange(num_experts, dtype=np.int32), hot)])
-    counts, chances = _hot_slot_chances(len(hot), num_experts - len(hot), top_k, skew * top_k * len(hot) / num_experts)
+    counts, chances = skew_chances(len(hot), num_experts - len(hot), top_k, skew)
     rng = np.random.default_rng(seed)
     slot = np.arange(top_k, dtype=np.int32)[:, None]
 
@@ -115,8 +116,9 @@ def _hot_experts(ranks: int, num_experts: int, ranks_per_node: int | None) -> np
     return np.array([expert for rank in firsts for expert in local_experts(rank, num_experts, ranks)], np.int32)
 
 
-def _hot_slot_chances(hot: int, cold: int, top_k: int, mean: float) -> tuple[np.ndarray, np.ndarray]:
-    """How many of a token's slots are hot: the uniform gate's distribution, tilted until it has this mean."""
+def skew_chances(hot: int, cold: int, top_k: int, skew: float) -> tuple[np.ndarray, np.ndarray]:
+    """Numbers of a token's slots on `hot` experts, and their chances: a uniform gate's, tilted to give this skew."""
+    mean = skew * top_k * hot / (hot + cold)
     counts = np.arange(max(0, top_k - cold), min(top_k, hot) + 1, dtype=np.int32)
     log_ways = np.array([math.log(math.comb(hot, n) * math.comb(cold, top_k - n)) for n in counts.tolist()])
     low, high = -1.0, 64.0
@@ -132,15 +134,18 @@ def _hot_slot_chances(hot: int, cold: int, top_k: int, mean: float) -> tuple[np.
 def _gate_choices(
     rng: np.random.Generator, shape: tuple[int, int, int], top_groups: int, top_k: int, scoring: Scoring
 ) -> np.ndarray:
-    """Run the gate on random scores. For each slot and token: which of the chosen groups it fell in."""
+    """Run the gate on random scores. For each slot and token: which of the groups in use it fell in."""
     tokens, _, size = shape
     logits = np.sort(rng.standard_normal(shape, np.float32), axis=2)[:, :, -max(top_k, 2) :]
     best = logits[:, :, -1:] if scoring == "best" else logits[:, :, -2:]
     group_scores = (1 / (1 + np.exp(-best))).sum(axis=2)
-    # Shuffled, because _subsets returns the real groups in no fair order.
-    chosen = rng.permuted(np.argsort(group_scores, axis=1)[:, -top_groups:], axis=1)
+    chosen = np.argsort(group_scores, axis=1)[:, -top_groups:]
     candidates = np.take_along_axis(logits, chosen[:, :, None], axis=1).reshape(tokens, -1)
-    return (np.argsort(candidates, axis=1)[:, -top_k:] // min(size, logits.shape[2])).T.astype(np.int32)
+    group = np.sort(np.argsort(candidates, axis=1)[:, -top_k:] // min(size, logits.shape[2]), axis=1)
+    used = np.cumsum(np.diff(group, axis=1, prepend=group[:, :1]) > 0, axis=1)
+    # Shuffled, because _subsets returns the real groups in no fair order.
+    labels = rng.permuted(np.tile(np.arange(min(top_groups, top_k), dtype=np.int32), (tokens, 1)), axis=1)
+    return np.take_along_axis(labels, used, axis=1).T
 
 
 def _floyd_bounds(group: np.ndarray, size: int) -> np.ndarray:

@@ -1,0 +1,132 @@
+"""Walks a Chrome-format trace one event at a time, so that memory does not grow with the file."""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from ep.contract.errors import InputError
+
+MAX_VALUE_CHARS = 64 << 20  # one event, or one entry beside traceEvents
+MAX_TRACE_CHARS = 32 << 30
+
+_CHUNK_CHARS = 1 << 20
+_LONGEST_TOKEN = 64  # a number or a literal that stops this near the end of the text may go on in the next chunk
+_NEXT_CHARACTER = re.compile(r"\s*(\S)")
+
+
+class _Cursor:
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self._text = ""
+        self._at = 0
+        self._passed = 0
+        # Not strict: the profiler copies control characters in names and shapes without escaping them.
+        self._decode = json.JSONDecoder(strict=False).raw_decode
+
+    def _read_more(self) -> bool:
+        held = len(self._text) - self._at
+        if held > MAX_VALUE_CHARS:
+            raise InputError(f"not a PyTorch profiler trace: one value is longer than {MAX_VALUE_CHARS >> 20} MiB")
+        if self._passed > MAX_TRACE_CHARS:
+            raise InputError(f"longer than the limit of {MAX_TRACE_CHARS >> 30} GiB; profile fewer steps")
+        more = self._file.read(max(_CHUNK_CHARS, held))
+        if more:
+            self._passed += self._at
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+    def _cut_off(self) -> InputError:
+        length = self._passed + len(self._text)
+        if length == 0:
+            return InputError("the file is empty")
+        return InputError(f"cut off: the JSON ends early, after {length:,} characters. Was the profiler still writing?")
+
+    def peek(self) -> str:
+        """The next character that is not white space, or "" at the end."""
+        while not (found := _NEXT_CHARACTER.match(self._text, self._at)):
+            self._at = len(self._text)
+            if not self._read_more():
+                return ""
+        self._at = found.start(1)
+        return found[1]
+
+    def take(self, wanted: str) -> str:
+        character = self.peek()
+        if not character:
+            raise self._cut_off()
+        if character not in wanted:
+            position = self._passed + self._at
+            cause = "damaged JSON" if position else "not JSON, so not a PyTorch profiler trace"
+            raise InputError(f"{cause}: found {self._text[self._at : self._at + 20]!r} at character {position:,}")
+        self._at += 1
+        return character
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = self._decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                at_end = error.msg.startswith("Unterminated") or len(self._text) - error.pos < _LONGEST_TOKEN
+                if at_end and self._read_more():
+                    continue
+                if at_end and (error.msg.startswith("Unterminated") or not set("]}") & set(self._text[error.pos :])):
+                    raise self._cut_off() from None
+                raise InputError(f"damaged JSON at character {self._passed + error.pos:,}: {error.msg}") from None
+            except (RecursionError, ValueError):
+                raise InputError("not a PyTorch profiler trace: a value is too deep or a number too long") from None
+            if len(self._text) - end >= _LONGEST_TOKEN or not self._read_more():
+                self._at = end
+                return value
+
+    def items(self, closer: str) -> Iterator[None]:
+        """Stops before each item of the array or object that has just been opened."""
+        if self.peek() == closer:
+            self.take(closer)
+            return
+        yield
+        while self.take("," + closer) == ",":
+            yield
+
+
+def trace_events(path: Path, header: dict[str, Any]) -> Iterator[Any]:
+    """Each entry of traceEvents. The entries beside it that say which rank or format this is go into `header`."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig", errors="replace", newline="") as file:
+            cursor = _Cursor(file)
+            if cursor.take("{[") == "[":
+                yield from _events(cursor, header)
+            else:
+                yield from _object(cursor, header)
+            if cursor.peek():  # this also makes gzip verify its checksum
+                raise InputError("not a PyTorch profiler trace: more text follows the first JSON value")
+    except EOFError:
+        raise InputError("cut off: the gzip stream ends early. Was the profiler still writing?") from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise InputError(f"damaged, or not gzip at all: {error}") from None
+    except OSError as error:
+        raise InputError(str(error.strerror)) from None
+
+
+def _object(cursor: _Cursor, header: dict[str, Any]) -> Iterator[Any]:
+    for _ in cursor.items("}"):
+        key = cursor.value()
+        cursor.take(":")
+        if key == "traceEvents" and cursor.peek() == "[":
+            cursor.take("[")
+            yield from _events(cursor, header)
+        else:
+            value = cursor.value()
+            if key in ("distributedInfo", "schema", "format"):
+                header[key] = value
+
+
+def _events(cursor: _Cursor, header: dict[str, Any]) -> Iterator[Any]:
+    header["traceEvents"] = True
+    for _ in cursor.items("]"):
+        yield cursor.value()

@@ -1,0 +1,150 @@
+"""The words and tables of an explanation, which the terminal and the page share."""
+
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any
+
+from ep.report.text import aligned, figure, one_line
+
+_LISTED_RANKS = 8  # of a proposed placement; the JSON has all of it
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    sentences: list[str]
+    table: list[list[str]] = field(default_factory=list)  # the header first
+    text_columns: int = 1
+
+
+def render_explanation(facts: dict[str, Any]) -> str:
+    lines = [line for sentence in opening(facts) for line in textwrap.wrap(one_line(sentence), 110)]
+    lines += [f"Warning: {one_line(warning)}" for warning in facts["warnings"]]
+    for section in sections(facts):
+        wrapped = [line for sentence in section.sentences for line in textwrap.wrap(sentence, 108)]
+        lines += ["", section.title, *(f"  {line}" for line in aligned(section.table, section.text_columns) + wrapped)]
+    return "\n".join(lines)
+
+
+def opening(facts: dict[str, Any]) -> list[str]:
+    shape, links = facts["scenario"], facts["links"]
+    routing = {
+        "uniform": "uniform routing",
+        "skewed": f"skew {shape['skew']:g} inside each node",
+        "group-limited": f"{shape['top_groups']} of {shape['groups']} groups, scored by their {shape['scoring']}",
+    }.get(shape["routing"], f"{shape['total_tokens']:,} tokens from {shape['routing']}")
+    used = [load["link"] for load in facts["dispatch"]["links"]]
+    rates = [
+        f"{link} {links[link.replace('-', '_') + '_gb_per_s']:g} GB/s"
+        for link in ("scale-up", "scale-out", "memory")
+        if link in used
+    ]
+    where = "one GPU" if links["one_gpu"] else _plural(shape["nodes"], "node")
+    return [
+        f"{_plural(shape['ranks'], 'rank')} on {where}, top-{shape['top_k']} of {shape['num_experts']} experts,"
+        f" {_plural(shape['tokens'], 'token')} a rank, hidden {shape['hidden']}, {routing}.",
+        f"{shape['layout'].capitalize()} layout, {shape['mode']} mode, {shape['dtype']}"
+        f"{' with FP8 dispatch' * shape['fp8']}. Rates (runner {links['source']}, or flags): {', '.join(rates)}.",
+        f"A token reaches {facts['ranks_per_token']:.2f} ranks and {facts['nodes_per_token']:.2f} nodes. The least time"
+        f" is {figure(facts['dispatch']['least_time_us'])} us for dispatch and"
+        f" {figure(facts['combine']['least_time_us'])} us for combine. The busiest link is {facts['busiest_link']}.",
+    ]
+
+
+def sections(facts: dict[str, Any]) -> list[Section]:
+    optional = {"skew_sweep": _skew, "placement": _placement, "ep_against_tp": _parallelism}
+    return [_load(facts), _links(facts), *(build(facts) for key, build in optional.items() if facts[key])]
+
+
+def _plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _size(size_bytes: float) -> str:
+    unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if size_bytes >= pair[1])
+    return f"{figure(size_bytes / scale)} {unit}" if scale else f"{size_bytes:.0f} B"
+
+
+def _load(facts: dict[str, Any]) -> Section:
+    table = [["", "least", "mean", "most", "most/mean", "busiest"]]
+    loads = [
+        (f"tokens for each {name}", name, facts[f"tokens_per_{name}"], name) for name in ("expert", "rank", "node")
+    ]
+    for title, name, load, key in [*loads, ("slots for each rank", "rank", facts["slots_per_rank"], "rank_slots")]:
+        counts = [f"{count:,.0f}" for count in (min(load), sum(load) / len(load), max(load))]
+        table.append([title, *counts, f"{facts['imbalance'][key]:.3f}", f"{name} {load.index(max(load))}"])
+    return Section("Load", [], table)
+
+
+def _links(facts: dict[str, Any]) -> Section:
+    table = [["direction", "link", "busiest", "its bytes", "all ranks' bytes", "time (us)"]]
+    for direction in ("dispatch", "combine"):
+        for load in facts[direction]["links"]:
+            who = "all ranks" if load["rank"] is None else f"rank {load['rank']}, {load['way']}"
+            sizes = [_size(load["busiest_bytes"]), _size(load["total_bytes"])]
+            table.append([direction, load["link"], who, *sizes, figure(load["time_us"])])
+    sentence = "Links work at once, so the slowest sets the least time. Launch and signal latency come on top."
+    return Section("Links", [sentence], table, text_columns=3)
+
+
+def _skew(facts: dict[str, Any]) -> Section:
+    sweep = facts["skew_sweep"]
+    table = [["skew", "limited by", "round trip (us)", "against even"]]
+    table += [
+        [f"{point['skew']:.3g}", point["limit"], figure(point["round_trip_us"]), f"{point['slowdown']:.2f}x"]
+        for point in sweep["points"]
+    ]
+    sentences = []
+    if (sweep["scale_up_limits_from"] or 0) > 1:
+        sentences.append(
+            f"From a skew of {sweep['scale_up_limits_from']:g} the busy rank's scale-up link is the limit."
+        )
+    if sweep["doubles_at"]:
+        sentences.append(f"A skew of {sweep['doubles_at']:g} doubles the time.")
+    else:
+        worst = max(point["slowdown"] for point in sweep["points"])
+        sentences.append(f"No skew doubles the time on these links: the worst is {worst:.2f}x.")
+    return Section("Skew: each node's first rank gets this many times its share of slots", sentences, table, 2)
+
+
+def _placement(facts: dict[str, Any]) -> Section:
+    placement = facts["placement"]
+    ranks = facts["scenario"]["ranks"]
+    table = [["rank", "experts"]]
+    for rank in range(min(ranks, _LISTED_RANKS)):
+        experts = " ".join(str(expert) for expert, own in enumerate(placement["expert_ranks"]) if own == rank)
+        table.append([str(rank), textwrap.shorten(experts, 96, placeholder=" ...")])
+    sentences = [
+        f"Moving {_plural(placement['moved_experts'], 'expert')}{' inside their nodes' * placement['within_nodes']}"
+        f" takes the busiest rank from {facts['imbalance']['rank_slots']:.2f} to {placement['rank_imbalance']:.2f}"
+        f" times the mean slots, and the round trip from {figure(facts['least_time_us'])} to"
+        f" {figure(placement['round_trip_us'])} us: a speedup of {placement['speedup']:.2f}x.",
+        "--json gives every expert's rank, in placement.expert_ranks.",
+    ]
+    return Section("Proposed placement", sentences, table, text_columns=2)
+
+
+def _parallelism(facts: dict[str, Any]) -> Section:
+    def flip(tokens: float | None) -> str:
+        return "never" if tokens is None else f"{tokens:,.1f}"
+
+    rows: dict[str, Any] = {
+        "scale-up bytes": lambda demand: _size(demand["scale_up_bytes"]),
+        "scale-out bytes": lambda demand: _size(demand["scale_out_bytes"]),
+        "messages": lambda demand: f"{demand['messages']:.1f}",
+        "mean message": lambda demand: _size(demand["mean_message_bytes"]),
+        "steps in series": lambda demand: str(demand["serial_steps"]),
+        "latency (us)": lambda demand: figure(demand["latency_us"]),
+        "transfer (us)": lambda demand: figure(demand["transfer_us"]),
+        "ruled by": lambda demand: demand["ruled_by"],
+        "flips at tokens a rank": lambda demand: flip(demand["flip_tokens"]),
+        "flips at a batch of": lambda demand: flip(demand["flip_batch"]),
+    }
+    table = [["", "EP: dispatch + combine", "TP: all-gather + reduce-scatter"]]
+    table += [[title, *(cell(facts["ep_against_tp"][name]) for name in ("ep", "tp"))] for title, cell in rows.items()]
+    links = facts["links"]
+    sentence = (
+        f"Assumes {links['scale_up_latency_us']:g} us a step inside a node and {links['scale_out_latency_us']:g} us"
+        " between nodes, and rings for TP."
+    )
+    return Section("EP against TP: one rank's round trip", [sentence], table)
