@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache
-from math import exp, expm1, fsum, log, log1p, sqrt
+from math import cos, exp, expm1, fsum, log, log1p, pi, sin, sqrt, tan
 
 FALSE_ALARM_RATE = 0.005  # for a whole run: over all its cases, both references and every look
 MIN_LAUNCHES = 2
+_MOST_FREEDOM = 200  # beyond this the quantiles hardly move
 _OUTLIER_DEVIATIONS = 6.0
 _SAME_LEVEL_DEVIATIONS = 3.0
 
@@ -47,13 +48,20 @@ class Comparison:
 
 
 def significance(comparisons: int, look: int = 1) -> float:
-    """The level of one test. The shares 1/2, 1/6, 1/12... of successive looks add up to less than one."""
-    return FALSE_ALARM_RATE / (max(comparisons, 1) * look * (look + 1))
+    """The level of one test. The shares of successive looks, 0.8 / look^3, add up to less than one."""
+    return FALSE_ALARM_RATE * 0.8 / look**3 / max(comparisons, 1)
 
 
 def compare(
-    reference_us: Sequence[float], measured_us: Sequence[float], *, percent: float, floor_us: float, level: float
+    reference_us: Sequence[float],
+    measured_us: Sequence[float],
+    *,
+    percent: float,
+    floor_us: float,
+    level: float,
+    offset_percent: float = 0.0,
 ) -> Comparison:
+    """`offset_percent` is a difference between the sides that launches cannot show, as between two cards."""
     all_before, all_after = sorted(map(log, reference_us)), sorted(map(log, measured_us))
     before, after = _without_slow_launches(all_before, all_after, floor_us)
     mean_before, mean_after = _mean(before), _mean(after)
@@ -62,11 +70,10 @@ def compare(
     outcome = Outcome.INCONCLUSIVE
     interval = alarm_percent = detectable_percent = None
     if min(len(before), len(after)) >= MIN_LAUNCHES:
-        freedom = len(before) + len(after) - 2
+        freedom = min(len(before) + len(after) - 2, _MOST_FREEDOM)
         error = _standard_error(before, after)
-        # The evidence must clear more than zero, because two honest references never agree exactly.
-        alarm = max(tolerance, log1p(percent / 200) + _t_quantile(freedom, level) * error)
-        one_sided, two_sided = _t_quantile(freedom, 0.05) * error, _t_quantile(freedom, 0.025) * error
+        alarm = max(tolerance, log1p(offset_percent / 100) + t_quantile(freedom, level) * error)
+        one_sided, two_sided = t_quantile(freedom, 0.05) * error, t_quantile(freedom, 0.025) * error
         if change > alarm:
             outcome = Outcome.REGRESSION
         elif change < -alarm:
@@ -142,7 +149,19 @@ def _percent(log_ratio: float) -> float:
 
 
 @lru_cache(maxsize=4096)
-def _t_quantile(freedom: int, tail: float) -> float:
-    from scipy.special import stdtrit  # scipy.stats takes several times as long to import
+def t_quantile(freedom: int, tail: float) -> float:
+    """Student's t with this upper tail. Importing scipy for it would take longer than all the rest of `ep gate`."""
 
-    return -float(stdtrit(freedom, tail))
+    # With t = sqrt(freedom) tan(angle), the density is a power of cos(angle), whose integral has a recurrence.
+    def integral(angle: float) -> float:
+        total = angle if freedom % 2 else sin(angle)
+        for power in range(3 - (freedom % 2), freedom, 2):
+            total = (cos(angle) ** (power - 1) * sin(angle) + (power - 1) * total) / power
+        return total
+
+    wanted = (1 - 2 * tail) * integral(pi / 2)
+    low, high = 0.0, pi / 2
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (middle, high) if integral(middle) < wanted else (low, middle)
+    return sqrt(freedom) * tan(high)

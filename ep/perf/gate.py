@@ -23,8 +23,12 @@ def judge(
     *,
     nightly: bool = False,
     cases: int = 0,
+    tolerances: Tolerances | None = None,
 ) -> Verdict:
-    """`cases` is the size of the whole set, for a caller that judges it a part at a time."""
+    """`cases` is the size of the whole set, for a caller that judges it a part at a time.
+
+    `tolerances` stands in for those of `stored`, or for the defaults.
+    """
     if stored is None and base is None:
         raise InputError("there is nothing to judge against: give --baselines DIR, --base base.json or both")
     if base and base.runner != results.runner:
@@ -35,6 +39,7 @@ def judge(
         stored=stored,
         base=base,
         nightly=nightly,
+        tolerances=tolerances or (stored.tolerances if stored else Tolerances()),
         level=significance(max(cases, len(results.measurements)) * references, results.looks),
         sick=list(dict.fromkeys(results.sick + (base.sick if base else []))),
         base_cases={measurement.key: measurement for measurement in base.measurements} if base else {},
@@ -69,12 +74,13 @@ def settle(
     rounds: int = ROUNDS,
     nightly: bool = False,
     cases: int = 0,
+    tolerances: Tolerances | None = None,
 ) -> tuple[Verdict, Results, Results | None]:
     """Judge, and give suspects up to `rounds` sets of fresh launches. Returns the verdict and the pooled runs.
 
     `measure_again` returns new launches of the candidate and of the base, or None when its budget is spent.
     """
-    verdict = judge(results, stored, base, nightly=nightly, cases=cases)
+    verdict = judge(results, stored, base, nightly=nightly, cases=cases, tolerances=tolerances)
     for _ in range(rounds):
         fresh = measure_again(verdict.suspects) if verdict.suspects else None
         if fresh is None:
@@ -82,7 +88,7 @@ def settle(
         results = replace(merge([results, fresh[0]]), selection=results.selection, looks=results.looks + 1)
         if base and fresh[1]:
             base = replace(merge([base, fresh[1]]), selection=base.selection)
-        verdict = judge(results, stored, base, nightly=nightly, cases=cases)
+        verdict = judge(results, stored, base, nightly=nightly, cases=cases, tolerances=tolerances)
     return verdict, results, base
 
 
@@ -92,6 +98,7 @@ class _Run:
     stored: Stored | None
     base: Results | None
     nightly: bool
+    tolerances: Tolerances
     level: float
     sick: list[str]
     base_cases: dict[Key, Measurement]
@@ -150,14 +157,14 @@ class _Run:
         return verdict
 
     def _compare(self, reference: Measurement, measurement: Measurement, against: str) -> Comparison:
-        tolerances = self.stored.tolerances if self.stored else Tolerances()
-        tolerance = tolerances.for_case(self.results.runner, measurement.key)
+        tolerance = self.tolerances.for_case(self.results.runner, measurement.key)
         return compare(
             reference.launches_us,
             measurement.launches_us,
             percent=tolerance.same_runner_percent if against == "base" else tolerance.stored_percent,
             floor_us=tolerance.floor_us,
             level=self.level,
+            offset_percent=0.0 if against == "base" else tolerance.stored_percent / 2,
         )
 
     def _decide(self, verdict: CaseVerdict, reference: Measurement, measurement: Measurement) -> None:

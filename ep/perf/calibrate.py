@@ -1,0 +1,200 @@
+"""How the gate behaves on a runner's own noise: launches of unchanged code, resampled and made slower."""
+
+import random
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice, permutations
+from statistics import median
+
+from ep.contract.errors import InputError, Status
+from ep.perf.baselines import Baseline
+from ep.perf.gate import ROUNDS, settle
+from ep.perf.references import Stored
+from ep.perf.results import Key, Measurement, Results
+from ep.perf.tolerances import Tolerances
+
+MIN_RECORDED_LAUNCHES = 6
+_MISS_SHARE = 0.05
+_SLOWDOWNS_PERCENT = [tenths / 10 for tenths in (*range(1, 100), *range(100, 300, 5), *range(300, 1001, 50))]
+
+_Card = dict[Key, list[float]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    trials: int = 1000
+    launches: int = 5
+    baseline_launches: int = 10
+    remeasure: bool = False
+    fixed_percent: float = 5.0
+    slowdown_percent: float = 3.0
+    seed: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class CasePower:
+    backend: str
+    case: str
+    time_us: float
+    caught_from_percent: float | None  # the smallest slowdown caught 95% of the time; None above 100%
+    caught_share: float  # of runs with the plan's slowdown
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rates:
+    method: str
+    false_regression_share: float
+    pass_share: float
+    cases: list[CasePower]
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """Launches are named by their place in the file, so that a disturbed one is slow in all its cases at once."""
+
+    reference: _Card
+    reference_launches: list[int]
+    candidate: _Card
+    candidate_launches: list[int]
+    slowdown_percent: float = 0.0
+
+    def before_us(self, key: Key, start: int, count: int) -> list[float]:
+        times_us = self.reference[key]
+        return [times_us[launch] for launch in self.reference_launches[start : start + count]]
+
+    def after_us(self, key: Key, start: int, count: int) -> list[float]:
+        times_us, factor = self.candidate[key], 1 + self.slowdown_percent / 100
+        return [times_us[launch] * factor for launch in self.candidate_launches[start : start + count]]
+
+
+def calibrate(runs: Sequence[Results], plan: Plan, tolerances: Tolerances) -> list[Rates]:
+    """Each run holds launches of the same code on one card. Stored launches come from another, if there is one."""
+    cards = _cards(runs)
+    times_us = {key: median(launches_us) for key, launches_us in cards[0].items()}
+    same = [(card, card) for card in cards]
+    other = list(permutations(cards, 2)) or same
+    gate = partial(_gate_status, plan, runs[0].runner, tolerances, len(times_us))
+    methods = (
+        ("same runner", same, plan.launches, partial(gate, True)),
+        ("stored baseline", other, plan.baseline_launches, partial(gate, False)),
+        (f"fixed {plan.fixed_percent:g}%", other, 1, partial(_fixed_status, plan)),
+    )
+    return [_rates(name, _draw(pairs, first, plan), status, times_us, plan) for name, pairs, first, status in methods]
+
+
+def _cards(runs: Sequence[Results]) -> list[_Card]:
+    cards = [{measurement.key: measurement.launches_us for measurement in run.measurements} for run in runs]
+    keys = [key for key in cards[0] if all(key in card for card in cards)]
+    if not keys:
+        raise InputError("there is no case to calibrate on that every file holds")
+    for number, card in enumerate(cards, 1):
+        scarcest = min(keys, key=lambda key: len(card[key]))
+        if len(card[scarcest]) < MIN_RECORDED_LAUNCHES:
+            raise InputError(
+                f"file {number} has {len(card[scarcest])} launches of {scarcest[1]!r}. "
+                f"Resampling needs at least {MIN_RECORDED_LAUNCHES}, and 20 or more give steadier figures"
+            )
+    return [{key: card[key] for key in keys} for card in cards]
+
+
+def _draw(pairs: Sequence[tuple[_Card, _Card]], reference_launches: int, plan: Plan) -> list[_Trial]:
+    generator = random.Random(plan.seed)
+
+    def deck(card: _Card) -> Iterator[int]:
+        """No launch comes twice until all have come."""
+        count = min(map(len, card.values()))
+        while True:
+            yield from generator.sample(range(count), count)
+
+    trials = []
+    for number in range(plan.trials):
+        reference, candidate = pairs[number % len(pairs)]
+        reference_deck = deck(reference)
+        candidate_deck = reference_deck if reference is candidate else deck(candidate)
+        before, after = list(islice(reference_deck, reference_launches)), list(islice(candidate_deck, plan.launches))
+        for _ in range(ROUNDS * plan.launches):
+            before.append(next(reference_deck))
+            after.append(next(candidate_deck))
+        trials.append(_Trial(reference, before, candidate, after))
+    return trials
+
+
+def _gate_status(
+    plan: Plan, runner: str, tolerances: Tolerances, cases: int, use_base: bool, trial: _Trial, keys: list[Key]
+) -> Status:
+    """The gate itself, as `ep gate` and `ep suite` call it."""
+    starts = iter(range(0, (ROUNDS + 1) * plan.launches, plan.launches))
+
+    def measure(wanted: list[Key]) -> tuple[Results, Results | None]:
+        start = next(starts)
+
+        def side(times_us: Callable[[Key, int, int], list[float]]) -> Results:
+            timed = [
+                Measurement(backend=k[0], case=k[1], launches_us=times_us(k, start, plan.launches)) for k in wanted
+            ]
+            return Results(runner=runner, date="1970-01-01", measurements=timed)
+
+        return side(trial.after_us), side(trial.before_us) if use_base else None
+
+    stored = None
+    if not use_base:
+        stored = Stored()
+        for key in keys:
+            launches_us = trial.before_us(key, 0, plan.baseline_launches)
+            stored.baselines[key] = Baseline(backend=key[0], case=key[1], launches_us=launches_us, date="1970-01-01")
+    results, base = measure(keys)
+    rounds = ROUNDS if plan.remeasure else 0
+    return settle(results, stored, base, measure, rounds=rounds, cases=cases, tolerances=tolerances)[0].status
+
+
+def _fixed_status(plan: Plan, trial: _Trial, keys: list[Key]) -> Status:
+    """The usual gate: one launch against one saved launch."""
+    limit = 1 + plan.fixed_percent / 100
+    slower = any(trial.after_us(key, 0, 1)[0] > limit * trial.before_us(key, 0, 1)[0] for key in keys)
+    return Status.FAILED if slower else Status.PASSED
+
+
+def _rates(
+    method: str,
+    trials: list[_Trial],
+    status: Callable[[_Trial, list[Key]], Status],
+    times_us: dict[Key, float],
+    plan: Plan,
+) -> Rates:
+    unchanged = [status(trial, list(times_us)) for trial in trials]
+
+    def caught(trial: _Trial, key: Key, percent: float) -> bool:
+        return status(replace(trial, slowdown_percent=percent), [key]) == Status.FAILED
+
+    def caught_from(key: Key) -> float | None:
+        # A trial that catches one slowdown is taken to catch any larger one, so each step retries only the misses.
+        missed = trials
+
+        def enough(percent: float) -> bool:
+            nonlocal missed
+            still = [trial for trial in missed if not caught(trial, key, percent)]
+            if len(still) > _MISS_SHARE * len(trials):
+                missed = still
+                return False
+            return True
+
+        index = bisect_left(_SLOWDOWNS_PERCENT, True, key=enough)
+        return _SLOWDOWNS_PERCENT[index] if index < len(_SLOWDOWNS_PERCENT) else None
+
+    return Rates(
+        method=method,
+        false_regression_share=unchanged.count(Status.FAILED) / len(trials),
+        pass_share=unchanged.count(Status.PASSED) / len(trials),
+        cases=[
+            CasePower(
+                backend=key[0],
+                case=key[1],
+                time_us=time_us,
+                caught_from_percent=caught_from(key),
+                caught_share=sum(caught(trial, key, plan.slowdown_percent) for trial in trials) / len(trials),
+            )
+            for key, time_us in times_us.items()
+        ],
+    )
