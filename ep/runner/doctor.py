@@ -90,6 +90,8 @@ def _examine_software(job: Job, gpus: Gpus, ports: list[Port], root: Path, repor
 
 
 def _compare(node: NodeReport, nodes: Sequence[NodeReport]) -> Iterator[Finding]:
+    if not node.key:  # it never reported
+        return
     first, most_ports = nodes[0], max(other.fabric_ports for other in nodes)
     if node.key != first.key:
         message = f"it is {node.key}, and node 0 is {first.key}"

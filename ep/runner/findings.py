@@ -1,7 +1,7 @@
 """What the doctor is asked and what it answers. All of it is plain data that can cross between nodes."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from ep.contract.errors import InputError
 
@@ -40,7 +40,7 @@ class Job:
 class Finding:
     """A sick finding means that a failure or a time from this machine says nothing about the code."""
 
-    severity: Literal["sick", "warning"]
+    severity: str  # "sick" or "warning"
     check: str
     message: str
     remedy: str

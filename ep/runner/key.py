@@ -2,9 +2,13 @@
 
 import re
 
+from ep.contract.errors import InputError
 from ep.runner.findings import Job
 from ep.runner.gpus import Gpu, read_gpus
 from ep.runner.nics import Port, fabric, read_ports
+
+_SHARED_RANKS = 8  # on a CPU or on one GPU, where the hardware does not set the number
+_KEY = re.compile(r"[a-z0-9-]+_([1-9]\d{0,3})x([1-9]\d{0,2})(?:_[a-z0-9]+){0,2}_(processes|streams|gpus)")
 
 
 def runner_key(placement: str, ranks: int, nodes: int = 1) -> str:
@@ -14,6 +18,36 @@ def runner_key(placement: str, ranks: int, nodes: int = 1) -> str:
     """
     job = Job(placement=placement, ranks=ranks, nodes=nodes)
     return key_of(job, read_gpus().visible if job.gpus_per_node else [], read_ports())
+
+
+def job_for(
+    *,
+    placement: str | None = None,
+    ranks: int | None = None,
+    nodes: int | None = None,
+    expected_key: str | None = None,
+    backends: tuple[str, ...] = (),
+    gin: bool = False,
+) -> Job:
+    """A job whose unstated parts come from the expected key or, without one, from the GPUs that are here."""
+    if expected_key is None:
+        gpus = len(read_gpus().visible)
+        usual = "cpu" if not gpus else "streams" if gpus == 1 and nodes in (None, 1) else "gpus"
+    else:
+        usual, key_nodes, gpus = parse_key(expected_key)
+        nodes = nodes or key_nodes
+    placement, nodes = placement or usual, nodes or 1
+    ranks = ranks or nodes * (max(gpus, 1) if placement == "gpus" else _SHARED_RANKS)
+    return Job(placement=placement, ranks=ranks, nodes=nodes, backends=backends, expected_key=expected_key, gin=gin)
+
+
+def parse_key(key: str) -> tuple[str, int, int]:
+    """The placement, the nodes and the GPUs a node that a runner key names."""
+    if key == "cpu":
+        return "cpu", 1, 0
+    if not (match := _KEY.fullmatch(key)):
+        raise InputError(f"{key!r} is not a runner key such as h100-80gb-hbm3_1x8_nvlink_gpus: ep doctor prints it")
+    return match[3], int(match[1]), int(match[2])
 
 
 def key_of(job: Job, visible: list[Gpu], ports: list[Port]) -> str:

@@ -1,0 +1,64 @@
+"""ep doctor: is this machine fit to judge code?"""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from ep.contract.errors import InputError, Status
+from ep.report.text import one_line
+from ep.runner import Diagnosis, Job, diagnose, examine_node
+from ep.runner.key import job_for
+from ep.runner.meeting import exchange, place_in_job
+
+
+def command(
+    backend: Annotated[list[str] | None, typer.Option(help="Check what this backend needs. Repeatable.")] = None,
+    placement: Annotated[
+        str | None, typer.Option(help="cpu, processes, streams or gpus. Default: from --runner, or what is here.")
+    ] = None,
+    ranks: Annotated[int | None, typer.Option(min=1, help="Ranks on all nodes together.")] = None,
+    nodes: Annotated[
+        int | None, typer.Option(min=1, help="Examine this node alone, as one of so many. Default: the launcher's.")
+    ] = None,
+    runner: Annotated[str | None, typer.Option(metavar="KEY", help="The type that this machine must be.")] = None,
+    gin: Annotated[bool, typer.Option("--gin", help="The backend uses NCCL's GPU-initiated networking.")] = False,
+    probe: Annotated[bool, typer.Option(help="Time a copy on each GPU.")] = True,
+    timeout: Annotated[float, typer.Option(min=1, max=3600, help="Seconds to wait for the other nodes.")] = 120,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
+    """Print the runner key, and what is wrong with GPUs, NICs, software and settings. Exits 3 on a sick runner."""
+    node, started = place_in_job()
+    if started > 1 and nodes not in (None, started):
+        raise InputError(f"--nodes is {nodes}, but the launcher started {started}")
+    job = job_for(
+        placement=placement,
+        ranks=ranks,
+        nodes=started if started > 1 else nodes,
+        expected_key=runner,
+        backends=tuple(backend or ()),
+        gin=gin,
+    )
+    diagnosis = diagnose(exchange(examine_node(job, probe=probe), node, started, timeout))
+    if node == 0:
+        typer.echo(json.dumps(diagnosis.to_json(), indent=2) if as_json else "\n".join(_lines(job, diagnosis)))
+    raise typer.Exit(Status.UNJUDGED if diagnosis.sick else Status.PASSED)
+
+
+def _lines(job: Job, diagnosis: Diagnosis) -> Iterator[str]:
+    yield f"Runner key: {diagnosis.key}"
+    for index, node in enumerate(diagnosis.nodes):
+        yield typer.style(one_line(f"Node {index}: {node.host}"), bold=True)
+        facts = [*node.gpus, *(f"NICs: {line}" for line in node.nics)]
+        if node.software:
+            facts.append(f"Software: {', '.join(f'{name} {value}' for name, value in node.software.items())}")
+        yield from (f"  {one_line(fact)}" for fact in facts)
+        for finding in sorted(node.findings, key=lambda finding: finding.severity):
+            label = typer.style(finding.severity.upper(), fg="red" if finding.severity == "sick" else "yellow")
+            yield f"  {label} {finding.check}: {one_line(finding.message)}"
+            yield f"    Remedy: {one_line(finding.remedy)}"
+    purpose = f"{job.ranks} ranks ({job.placement}) on {job.nodes} node{'s' * (job.nodes > 1)}"
+    verdict = f"SICK: not fit for {purpose}" if diagnosis.sick else f"HEALTHY: fit for {purpose}"
+    counts = f"Sick findings: {len(diagnosis.sick)}, warnings: {len(diagnosis.warnings)}"
+    yield typer.style(f"{verdict}. {counts}.", fg="red" if diagnosis.sick else "green", bold=True)
