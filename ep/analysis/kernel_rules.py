@@ -15,7 +15,7 @@ PARTS_OF_COLLECTIVE = ("dispatch", "combine")
 LABELS = COMPONENTS + PARTS_OF_COLLECTIVE
 
 _MAX_RULES_BYTES = 1 << 20
-_MATMUL = re.compile(r"gemm|gemv|matmul|nvjet|^Cijk_|wvSplitK", re.IGNORECASE)
+_MATMUL = re.compile(r"(?<!fb)gemm|gemv|matmul|nvjet|^Cijk_|wvSplitK", re.IGNORECASE)
 
 Rule = tuple[str, re.Pattern[str]]
 

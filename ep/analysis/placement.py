@@ -1,6 +1,5 @@
 """Proposes which rank should hold each expert so that load is even. Every rank keeps its number of experts."""
 
-import heapq
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +10,8 @@ from ep.analysis.prediction import predict
 from ep.workloads.traffic import Exchange, Routes, expert_ranks
 
 _WORTHWHILE = 1.05  # moving weights is not worth less than this on the busiest rank's load
+_EVEN = 1.02  # near enough to the mean to stop
+_OWN_CANDIDATES, _OTHER_CANDIDATES = 32, 1024  # bound a round's work for very large layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,20 +30,39 @@ def imbalance(load: np.ndarray) -> float:
 
 
 def balance(expert_slots: np.ndarray, ranks: int, block: int) -> np.ndarray:
-    """Inside each run of `block` ranks: the busiest expert first, to the least busy rank that has room."""
-    before = expert_ranks(len(expert_slots), ranks)
-    room = np.bincount(before, minlength=ranks)
-    after = before.copy()
+    """Each expert's rank after evening out each run of `block` ranks.
+
+    It swaps pairs, starting from today's placement, because every expert that moves is weights to copy.
+    """
+    owner = expert_ranks(len(expert_slots), ranks)
     for first in range(0, ranks, block):
-        experts = np.flatnonzero(before // block == first // block)
-        open_ranks = [(0, rank) for rank in range(first, first + block) if room[rank]]
-        for expert in experts[np.argsort(-expert_slots[experts], kind="stable")]:
-            load, rank = heapq.heappop(open_ranks)
-            after[expert] = rank
-            room[rank] -= 1
-            if room[rank]:
-                heapq.heappush(open_ranks, (load + int(expert_slots[expert]), rank))
-    return after
+        experts = np.flatnonzero(owner // block == first // block)
+        experts = experts[np.argsort(expert_slots[experts], kind="stable")]
+        if len(experts):
+            owner[experts] = first + _swap_until_even(expert_slots[experts], owner[experts] - first)
+    return owner
+
+
+def _swap_until_even(slots: np.ndarray, owner: np.ndarray) -> np.ndarray:
+    """`slots` is ascending. Each round makes the swap that leaves the busiest rank and its partner the lowest."""
+    load = np.bincount(owner, slots)
+    for _ in range(2 * len(slots)):
+        busiest = int(load.argmax())
+        if load[busiest] <= _EVEN * load.mean():
+            break
+        own = np.flatnonzero(owner == busiest)
+        own = own[:: -(len(own) // _OWN_CANDIDATES + 1)]
+        others = np.argsort(load[owner], kind="stable")[:_OTHER_CANDIDATES]
+        shift = slots[own, None] - slots[others]
+        peak = np.maximum(load[busiest] - shift, load[owner[others]] + shift)
+        row, column = np.unravel_index(peak.argmin(), peak.shape)
+        if peak[row, column] >= load[busiest]:
+            break
+        partner = owner[others[column]]
+        owner[own[row]], owner[others[column]] = partner, busiest
+        load[busiest] -= shift[row, column]
+        load[partner] += shift[row, column]
+    return owner
 
 
 def propose_placement(

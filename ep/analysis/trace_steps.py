@@ -68,9 +68,10 @@ def find_steps(trace: Trace, wanted: str | None = None, preferred: Collection[st
         notes.append(f"left out {np.count_nonzero(~has_kernels)} of {len(ranges)} steps, which have no kernels")
     renumbered = np.append(np.where(has_kernels, np.cumsum(has_kernels) - 1, -1), -1)
     histogram = _histogram(executes)
+    histogram.setdefault(selected, len(ranges))
     return Steps(
-        selected=selected, side=side, histogram=histogram if selected in histogram else histogram | {selected: len(ranges)},
-        wall_us=wall_us[has_kernels], step_of=renumbered[step_of], notes=notes,
+        selected=selected, side=side, histogram=histogram, wall_us=wall_us[has_kernels],
+        step_of=renumbered[step_of], notes=notes,
     )  # fmt: skip
 
 

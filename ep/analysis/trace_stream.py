@@ -15,7 +15,8 @@ MAX_TRACE_CHARS = 32 << 30
 
 _CHUNK_CHARS = 1 << 20
 _LONGEST_TOKEN = 64  # a number or a literal that stops this near the end of the text may go on in the next chunk
-_NEXT_CHARACTER = re.compile(r"\s*(\S)")
+_NEXT_CHARACTER = re.compile(r"[ \t\r\n]*+(.)", re.DOTALL)
+_GZIP_AS_TEXT = b"\x1f\x8b".decode(errors="replace")
 
 
 class _Cursor:
@@ -60,6 +61,8 @@ class _Cursor:
             raise self._cut_off()
         if character not in wanted:
             position = self._passed + self._at
+            if position == 0 and self._text.startswith(_GZIP_AS_TEXT):
+                raise InputError("compressed with gzip, so its name must end in .gz")
             cause = "damaged JSON" if position else "not JSON, so not a PyTorch profiler trace"
             raise InputError(f"{cause}: found {self._text[self._at : self._at + 20]!r} at character {position:,}")
         self._at += 1

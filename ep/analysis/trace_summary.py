@@ -162,10 +162,10 @@ def straggler(ranks: Sequence[RankSteps]) -> Straggler | None:
     wait_ms = float(np.delete(means, index).mean() - means[index])
     if wait_ms < 0.01 * means.mean():
         return None
-    last_in_steps = None
-    if len({rank.steps for rank in ranks}) == 1:
-        last_in_steps = int((np.argmin([rank.times_ms["collective"] for rank in ranks], axis=0) == index).sum())
-    return Straggler(index=index, wait_ms=wait_ms, last_in_steps=last_in_steps)
+    if len({rank.steps for rank in ranks}) > 1:
+        return Straggler(index=index, wait_ms=wait_ms, last_in_steps=None)
+    times_ms = np.array([rank.times_ms["collective"] for rank in ranks])
+    return Straggler(index=index, wait_ms=wait_ms, last_in_steps=int((times_ms.argmin(axis=0) == index).sum()))
 
 
 def largest_others(ranks: Sequence[RankSteps], count: int) -> list[tuple[str, float]]:

@@ -114,11 +114,13 @@ def _placement(facts: dict[str, Any]) -> Section:
     for rank in range(min(ranks, _LISTED_RANKS)):
         experts = " ".join(str(expert) for expert, own in enumerate(placement["expert_ranks"]) if own == rank)
         table.append([str(rank), textwrap.shorten(experts, 96, placeholder=" ...")])
+    speedup = placement["speedup"]
+    gain = f"a speedup of {speedup:.2f}x" if speedup >= 1.005 else "the experts' work gains, but the exchange does not"
     sentences = [
         f"Moving {_plural(placement['moved_experts'], 'expert')}{' inside their nodes' * placement['within_nodes']}"
         f" takes the busiest rank from {facts['imbalance']['rank_slots']:.2f} to {placement['rank_imbalance']:.2f}"
         f" times the mean slots, and the round trip from {figure(facts['least_time_us'])} to"
-        f" {figure(placement['round_trip_us'])} us: a speedup of {placement['speedup']:.2f}x.",
+        f" {figure(placement['round_trip_us'])} us: {gain}.",
         "--json gives every expert's rank, in placement.expert_ranks.",
     ]
     return Section("Proposed placement", sentences, table, text_columns=2)

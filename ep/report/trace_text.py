@@ -67,12 +67,12 @@ def _waiting(traces: TraceSet) -> str:
     late = straggler(traces.ranks)
     if late is None:
         return "No rank keeps the others waiting: all spend the same time in collectives, to within 1%."
-    steps = traces.ranks[late.index].steps
+    steps, number = traces.ranks[late.index].steps, traces.numbers[late.index]
     often = "" if late.last_in_steps is None else f", and is the last in {late.last_in_steps} of {steps} steps"
-    return (
-        f"The others wait for rank {traces.numbers[late.index]}: it spends {late.wait_ms:.3f} ms a step less in"
-        f" collectives than they do{often}."
-    )
+    evidence = f"spends {late.wait_ms:.3f} ms a step less in collectives than they do{often}."
+    if late.last_in_steps is not None and 2 * late.last_in_steps <= steps:
+        return f"The ranks take turns to be last. The others wait most for rank {number}: it {evidence}"
+    return f"The others wait for rank {number}: it {evidence}"
 
 
 def render_comparison(comparison: dict[str, Any]) -> str:
