@@ -11,7 +11,7 @@ from ep.contract.errors import InputError
 from ep.perf.baselines import read_store
 from ep.perf.calibrate import Plan, Rates, calibrate
 from ep.perf.importers.files import import_files
-from ep.perf.results import Results, read_results
+from ep.perf.results import Results, merge, read_results
 from ep.perf.tolerances import Tolerances, matches
 from ep.report.text import aligned, figure
 
@@ -23,6 +23,7 @@ def command(
         list[Path], typer.Argument(help="A file a card: results (.json), or a CSV of case,launch,time_us.")
     ],
     case: Annotated[list[str] | None, typer.Option(help="Only cases that match this pattern. Repeatable.")] = None,
+    pool: Annotated[bool, typer.Option("--pool", help="The files are from one card: join their launches.")] = False,
     baselines: Annotated[Path | None, typer.Option(help="Use this folder's tolerances, not the defaults.")] = None,
     launches: Annotated[int, typer.Option(min=2, max=100, help="Launches a side.")] = _DEFAULT.launches,
     baseline_launches: Annotated[
@@ -45,6 +46,7 @@ def command(
     if baselines and not baselines.is_dir():
         raise InputError(f"{baselines} is not a folder")
     runs = [_read_card(path, case or ["*"]) for path in {path.resolve(): path for path in files}.values()]
+    runs = [merge(runs)] if pool else runs
     plan = Plan(
         trials=trials,
         launches=launches,

@@ -8,11 +8,11 @@ import typer
 
 from ep.contract.errors import InputError
 from ep.contract.stored import write_atomic
-from ep.perf.gate import judge
+from ep.perf.gate import judge, select
 from ep.perf.references import load_stored
 from ep.perf.results import read_results
 from ep.report.github import render_annotations, render_markdown
-from ep.report.summary import DEFAULT_PATHS, Paths, verdict_json
+from ep.report.summary import Paths, verdict_json
 from ep.report.terminal import render_terminal
 
 
@@ -24,6 +24,7 @@ def command(
         str | None, typer.Option(help="Hold the run to this git commit's copy of the baselines and tolerances.")
     ] = None,
     base_baselines: Annotated[Path | None, typer.Option(help="Like --base-ref, with the copy in a folder.")] = None,
+    case: Annotated[list[str] | None, typer.Option(help="Only cases that match this pattern. Repeatable.")] = None,
     nightly: Annotated[bool, typer.Option("--nightly", help="No software change excuses a missed baseline.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
     junit: Annotated[Path | None, typer.Option(help="Write JUnit XML here.")] = None,
@@ -44,10 +45,10 @@ def command(
     if base and len(inputs) == 1:
         raise InputError(f"{results} is both the candidate and the base, so the comparison would show nothing")
 
-    run = read_results(results)
+    run = select(read_results(results), case) if case else read_results(results)
     stored = load_stored(baselines, run.runner, base_ref=base_ref, base_directory=base_baselines) if baselines else None
     verdict = judge(run, stored, read_results(base) if base else None, nightly=nightly)
-    paths = Paths(results, baselines or DEFAULT_PATHS.baselines)
+    paths = Paths(results, baselines, base)
 
     typer.echo(json.dumps(verdict_json(verdict, paths), indent=2) if as_json else render_terminal(verdict, paths))
     if annotations:

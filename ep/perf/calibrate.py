@@ -54,18 +54,21 @@ class Rates:
 class _Trial:
     """Launches are named by their place in the file, so that a disturbed one is slow in all its cases at once."""
 
-    reference: _Card
-    reference_launches: list[int]
-    candidate: _Card
+    stored_card: _Card
+    stored_launches: list[int]
+    card: _Card  # of the base and the candidate
+    base_launches: list[int]
     candidate_launches: list[int]
     slowdown_percent: float = 0.0
 
-    def before_us(self, key: Key, start: int, count: int) -> list[float]:
-        times_us = self.reference[key]
-        return [times_us[launch] for launch in self.reference_launches[start : start + count]]
+    def stored_us(self, key: Key) -> list[float]:
+        return [self.stored_card[key][launch] for launch in self.stored_launches]
 
-    def after_us(self, key: Key, start: int, count: int) -> list[float]:
-        times_us, factor = self.candidate[key], 1 + self.slowdown_percent / 100
+    def base_us(self, key: Key, start: int, count: int) -> list[float]:
+        return [self.card[key][launch] for launch in self.base_launches[start : start + count]]
+
+    def candidate_us(self, key: Key, start: int, count: int) -> list[float]:
+        times_us, factor = self.card[key], 1 + self.slowdown_percent / 100
         return [times_us[launch] * factor for launch in self.candidate_launches[start : start + count]]
 
 
@@ -73,18 +76,22 @@ def calibrate(runs: Sequence[Results], plan: Plan, tolerances: Tolerances) -> li
     """Each run holds launches of the same code on one card. Stored launches come from another, if there is one."""
     cards = _cards(runs)
     times_us = {key: median(launches_us) for key, launches_us in cards[0].items()}
-    same = [(card, card) for card in cards]
-    other = list(permutations(cards, 2)) or same
+    trials = _draw(list(permutations(cards, 2)) or [(cards[0], cards[0])], plan)
     gate = partial(_gate_status, plan, runs[0].runner, tolerances, len(times_us))
-    methods = (
-        ("same runner", same, plan.launches, partial(gate, True)),
-        ("stored baseline", other, plan.baseline_launches, partial(gate, False)),
-        (f"fixed {plan.fixed_percent:g}%", other, 1, partial(_fixed_status, plan)),
-    )
-    return [_rates(name, _draw(pairs, first, plan), status, times_us, plan) for name, pairs, first, status in methods]
+    methods: dict[str, Callable[[_Trial, list[Key]], Status]] = {
+        "same runner": partial(gate, use_base=True, use_stored=False),
+        "stored baseline": partial(gate, use_base=False, use_stored=True),
+        "both": partial(gate, use_base=True, use_stored=True),
+        f"fixed {plan.fixed_percent:g}%": partial(_fixed_status, plan),
+    }
+    return [_rates(name, trials, status, times_us, plan) for name, status in methods.items()]
 
 
 def _cards(runs: Sequence[Results]) -> list[_Card]:
+    if len(runners := sorted({run.runner for run in runs if not run.imported})) > 1:
+        raise InputError(f"a baseline is never used on another runner type, so calibrate apart: {', '.join(runners)}")
+    if sick := [finding for run in runs for finding in run.sick]:
+        raise InputError(f"times from a sick runner do not show its usual noise: {'; '.join(sick)}")
     cards = [{measurement.key: measurement.launches_us for measurement in run.measurements} for run in runs]
     keys = [key for key in cards[0] if all(key in card for card in cards)]
     if not keys:
@@ -94,12 +101,13 @@ def _cards(runs: Sequence[Results]) -> list[_Card]:
         if len(card[scarcest]) < MIN_RECORDED_LAUNCHES:
             raise InputError(
                 f"file {number} has {len(card[scarcest])} launches of {scarcest[1]!r}. "
-                f"Resampling needs at least {MIN_RECORDED_LAUNCHES}, and 20 or more give steadier figures"
+                f"Resampling needs at least {MIN_RECORDED_LAUNCHES}, and 20 or more give steadier figures. "
+                "--pool joins files from one card"
             )
     return [{key: card[key] for key in keys} for card in cards]
 
 
-def _draw(pairs: Sequence[tuple[_Card, _Card]], reference_launches: int, plan: Plan) -> list[_Trial]:
+def _draw(pairs: Sequence[tuple[_Card, _Card]], plan: Plan) -> list[_Trial]:
     generator = random.Random(plan.seed)
 
     def deck(card: _Card) -> Iterator[int]:
@@ -110,19 +118,24 @@ def _draw(pairs: Sequence[tuple[_Card, _Card]], reference_launches: int, plan: P
 
     trials = []
     for number in range(plan.trials):
-        reference, candidate = pairs[number % len(pairs)]
-        reference_deck = deck(reference)
-        candidate_deck = reference_deck if reference is candidate else deck(candidate)
-        before, after = list(islice(reference_deck, reference_launches)), list(islice(candidate_deck, plan.launches))
-        for _ in range(ROUNDS * plan.launches):
-            before.append(next(reference_deck))
-            after.append(next(candidate_deck))
-        trials.append(_Trial(reference, before, candidate, after))
+        stored_card, card = pairs[number % len(pairs)]
+        launches = deck(card)
+        alternating = list(islice(launches, 2 * (ROUNDS + 1) * plan.launches))
+        stored = list(islice(deck(stored_card), plan.baseline_launches))
+        trials.append(_Trial(stored_card, stored, card, alternating[::2], alternating[1::2]))
     return trials
 
 
 def _gate_status(
-    plan: Plan, runner: str, tolerances: Tolerances, cases: int, use_base: bool, trial: _Trial, keys: list[Key]
+    plan: Plan,
+    runner: str,
+    tolerances: Tolerances,
+    cases: int,
+    trial: _Trial,
+    keys: list[Key],
+    *,
+    use_base: bool,
+    use_stored: bool,
 ) -> Status:
     """The gate itself, as `ep gate` and `ep suite` call it."""
     starts = iter(range(0, (ROUNDS + 1) * plan.launches, plan.launches))
@@ -136,13 +149,13 @@ def _gate_status(
             ]
             return Results(runner=runner, date="1970-01-01", measurements=timed)
 
-        return side(trial.after_us), side(trial.before_us) if use_base else None
+        return side(trial.candidate_us), side(trial.base_us) if use_base else None
 
     stored = None
-    if not use_base:
+    if use_stored:
         stored = Stored()
         for key in keys:
-            launches_us = trial.before_us(key, 0, plan.baseline_launches)
+            launches_us = trial.stored_us(key)
             stored.baselines[key] = Baseline(backend=key[0], case=key[1], launches_us=launches_us, date="1970-01-01")
     results, base = measure(keys)
     rounds = ROUNDS if plan.remeasure else 0
@@ -152,7 +165,7 @@ def _gate_status(
 def _fixed_status(plan: Plan, trial: _Trial, keys: list[Key]) -> Status:
     """The usual gate: one launch against one saved launch."""
     limit = 1 + plan.fixed_percent / 100
-    slower = any(trial.after_us(key, 0, 1)[0] > limit * trial.before_us(key, 0, 1)[0] for key in keys)
+    slower = any(trial.candidate_us(key, 0, 1)[0] > limit * trial.stored_us(key)[0] for key in keys)
     return Status.FAILED if slower else Status.PASSED
 
 

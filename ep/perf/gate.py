@@ -55,6 +55,8 @@ def judge(
         verdicts[backend, case] = CaseVerdict(
             backend=backend, case=case, outcome=Outcome.MISSING, cause=Cause.SETUP, reason=reason
         )
+    for verdict in verdicts.values():
+        verdict.imported = results.imported
     return Verdict(
         runner=results.runner,
         commit=results.commit,
@@ -62,6 +64,20 @@ def judge(
         warnings=list(dict.fromkeys(run.warnings)),
         sick=run.sick,
         looks=results.looks,
+    )
+
+
+def select(results: Results, patterns: list[str]) -> Results:
+    """The run as if only these cases had been asked for. A failure of a whole backend concerns them all."""
+
+    def wanted(case: str) -> bool:
+        return not case.strip("*") or any(matches(case, pattern) for pattern in patterns)
+
+    return replace(
+        results,
+        measurements=[measurement for measurement in results.measurements if wanted(measurement.case)],
+        failures=[failure for failure in results.failures if wanted(failure.case)],
+        selection=patterns,
     )
 
 

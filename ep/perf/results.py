@@ -64,6 +64,7 @@ class Results:
     sick: list[str] = field(default_factory=list)  # the doctor's findings, if the runner was not fit to time
     selection: list[str] | None = None  # the case patterns asked for; None means the whole gated set
     looks: int = 1  # one more for each time that suspects were measured again; the gate then wants more evidence
+    imported: bool = False  # timed by another program, so `ep bench` cannot time these cases again
 
 
 def read_results(path: Path | str) -> Results:
@@ -158,4 +159,5 @@ def merge(runs: Sequence[Results]) -> Results:
         sick=list(dict.fromkeys(finding for run in runs for finding in run.sick)),
         selection=None if whole else list(dict.fromkeys(pattern for run in runs for pattern in run.selection or ())),
         looks=max(run.looks for run in runs),
+        imported=any(run.imported for run in runs),
     )

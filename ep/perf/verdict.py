@@ -32,6 +32,7 @@ class CaseVerdict:
     stored: Comparison | None = None
     measurement: Measurement | None = None
     reference: Measurement | None = None
+    imported: bool = False
 
     @property
     def key(self) -> Key:

@@ -35,7 +35,8 @@ class Paths(NamedTuple):
     """The files that the suggested commands name."""
 
     results: Path | str = "results.json"
-    baselines: Path | str = "perf_baselines"
+    baselines: Path | str | None = "perf_baselines"  # None: the run was judged against a base alone
+    base: Path | str | None = None
 
 
 DEFAULT_PATHS = Paths()
@@ -168,9 +169,9 @@ def _case_json(case: CaseVerdict) -> dict[str, Any]:
 
 
 def _commands(worst: CaseVerdict, cases: list[CaseVerdict], paths: Paths) -> dict[str, str]:
-    update = ["ep", "baseline", "update", str(paths.results), "--baselines", str(paths.baselines)]
-    rerun = ["ep", "bench", "--backend", worst.backend, "--case", worst.case, "--out", "results.json"]
-    found = {"Rerun": rerun if worst.case.strip("*") else rerun[:4] + rerun[6:]}
+    folder = str(paths.baselines or DEFAULT_PATHS.baselines)
+    update = ["ep", "baseline", "update", str(paths.results), "--baselines", folder]
+    found = {}
     slower = [case for case in cases if _is_slower(case)]
     if _is_slower(worst):
         # With no case named, an acceptance covers those that are slower than their stored baseline.
@@ -181,7 +182,21 @@ def _commands(worst: CaseVerdict, cases: list[CaseVerdict], paths: Paths) -> dic
     elif worst.outcome == Outcome.NO_BASELINE:
         fresh = [case for case in cases if case.outcome == Outcome.NO_BASELINE]
         found["Record"] = [*update, *_case_options(fresh, len(fresh) == len(cases))]
-    return {label: one_line(shlex.join(words)) for label, words in found.items()}
+    lines = {"Rerun": _rerun(worst, paths)} | {label: shlex.join(words) for label, words in found.items()}
+    return {label: one_line(line) for label, line in lines.items()}
+
+
+def _rerun(case: CaseVerdict, paths: Paths) -> str:
+    only = ["--case", case.case] if case.case.strip("*") else []
+    if case.imported:
+        references = {"--baselines": paths.baselines, "--base": paths.base}
+        options = [word for option, path in references.items() if path for word in (option, str(path))]
+        gate = shlex.join(["ep", "gate", str(paths.results), *options, *only])
+        return f"{gate}  # after you have timed it again and imported all its launches"
+    ranks = case.measurement.settings.get("ranks") if case.measurement else None
+    options = ["--ranks", str(ranks)] if ranks else []
+    # Not results.json, which the command that accepts the change reads.
+    return shlex.join(["ep", "bench", "--backend", case.backend, *only, *options, "--out", "rerun.json"])
 
 
 def _is_slower(case: CaseVerdict) -> bool:

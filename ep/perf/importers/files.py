@@ -72,6 +72,7 @@ def import_files(
         software=versions,
         measurements=measurements,
         failures=failures,
+        imported=True,
     )
     return Imported(results, list(dict.fromkeys(notes)))
 
