@@ -6,9 +6,11 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 
 from ep.backends.adapting import (
     RuledLimits,
@@ -105,10 +107,9 @@ class DeepEP:
         if config.num_qps == 0 and (hosts > 1 or (config.ranks_per_node or len(places)) < len(places)):
             raise UnsupportedError("num_qps=0 means no network, but the ranks are on several nodes")
         self.shares_gpu = len(set(places)) < len(places)
-        # DeepEP would borrow torch's communicator, which is null until the group's first GPU collective.
-        wanted = {"EP_REUSE_NCCL_COMM": "0"}
-        if self.shares_gpu:
-            wanted["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
+        wanted: dict[str, str | None] = {}
+        if self.shares_gpu:  # ep's launcher poses such ranks as hosts of their own, but DeepEP must map their memory
+            wanted |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_HOSTID": None}
         # Its network layer, NCCL GIN, fails without a NIC even when no row would cross one.
         if config.num_qps == 0 or (hosts == 1 and not has_rdma_nic()):
             wanted["EP_DISABLE_GIN"] = "1"
@@ -116,7 +117,7 @@ class DeepEP:
         with _environment(wanted):
             self.network = int(os.environ.get("EP_DISABLE_GIN", "0")) == 0 and self.group.size > 1
             self.buffer = deep_ep.ElasticBuffer(
-                self.group.process_group,
+                _host_group(self.group.process_group),
                 num_max_tokens_per_rank=config.max_tokens,
                 hidden=config.hidden,
                 num_topk=config.top_k,
@@ -261,13 +262,30 @@ def _refuse_stream(stream: object) -> None:
         raise UnsupportedError("DeepEP runs on a stream of its own, and takes no stream=")
 
 
+@cache
+def _host_group(process_group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """The same ranks over Gloo. DeepEP then makes one NCCL communicator of its own and keeps it for this group.
+
+    Given an NCCL group it borrows torch's, which is null until that group's first GPU collective.
+    """
+    ranks = dist.get_process_group_ranks(process_group)
+    return dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
+
+
 @contextmanager
-def _environment(wanted: dict[str, str]) -> Iterator[None]:
-    """Set the variables that the user has not, for one construction: the next buffer may need others."""
-    added = {name: value for name, value in wanted.items() if name not in os.environ}
-    os.environ.update(added)
+def _environment(wanted: dict[str, str | None]) -> Iterator[None]:
+    """Set or unset variables for one construction: the next buffer may need others."""
+
+    def put(values: dict[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in wanted}
+    put(wanted)
     try:
         yield
     finally:
-        for name in added:
-            del os.environ[name]
+        put(before)

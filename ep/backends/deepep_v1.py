@@ -19,6 +19,7 @@ from ep.backends.adapting import (
     take_rows,
     why_missing,
 )
+from ep.backends.collectives import all_gather
 from ep.contract.config import Config
 from ep.contract.dispatched import Dispatched
 from ep.contract.errors import UnsupportedError
@@ -84,6 +85,7 @@ class DeepEPV1(_Base):
         dtypes=(torch.bfloat16,),
         rank_counts=(2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160),
         hidden_multiple=8,
+        max_top_k=32,
         uneven_experts=False,
         strided_inputs=False,
         row_order="source",
@@ -205,7 +207,7 @@ class DeepEPV1Latency(_Base):
         graphs=True,
         multi_node=True,
         rules=(
-            (f"hidden sizes but {LOW_LATENCY_HIDDEN}", lambda config, _: config.hidden not in LOW_LATENCY_HIDDEN),
+            (f"hidden sizes other than {LOW_LATENCY_HIDDEN}", lambda config, _: config.hidden not in LOW_LATENCY_HIDDEN),
             ("over 8 ranks that are no multiple of 8", lambda _, ranks: ranks > NODE_RANKS and ranks % NODE_RANKS),
             ("ranks * max_tokens that is no multiple of 4", lambda config, ranks: ranks * config.max_tokens % 4),
             (
@@ -276,17 +278,15 @@ class DeepEPV1Latency(_Base):
         return unused.flatten().to(torch.uint8).argsort(stable=True)
 
     def _senders_weights(self, got: Received) -> torch.Tensor:
-        """[experts, rows]. The library sends no weights, so they are fetched on the host, outside any timing."""
+        """[experts, rows]. The library sends no weights, so they are fetched here, untimed and with no host sync."""
         config, device = self.config, got.rows.device
-        table = torch.zeros(config.max_tokens, config.num_experts + 1)  # the last column takes the unused slots
-        table[: len(got.ids)].scatter_(1, got.ids.cpu().long() % (config.num_experts + 1), got.weights.cpu())
-        tables = torch.stack(self.group.all_gather_object(table))
-        tokens, ranges = got.route[0].cpu().long(), got.route[1].cpu()
-        experts = len(tokens)
-        weights = torch.zeros(tokens.shape)
-        for expert in range(experts):
-            for source, packed in enumerate(ranges[expert].tolist()):
-                first, count = divmod(packed, 2**32)
-                rows = slice(first, first + count)
-                weights[expert, rows] = tables[source, tokens[expert, rows], self.group.rank * experts + expert]
-        return weights.to(device)
+        columns = config.num_experts + 1  # the last takes the unused slots
+        table = torch.zeros(config.max_tokens, columns, device=device)
+        table[: len(got.ids)].scatter_(1, got.ids.long() % columns, got.weights)
+        tables = all_gather(self.group, table).unflatten(0, (self.group.size, -1))
+        # The handle has each row's token, and for each expert and source rank, first row << 32 | count.
+        tokens, ranges = got.route[0].long().clamp(0, config.max_tokens - 1), got.route[1][:, :, None]
+        experts, rows = tokens.shape
+        place = torch.arange(rows, device=device) - (ranges >> 32)
+        sources = ((place >= 0) & (place < ranges % 2**32)).int().argmax(dim=1)
+        return tables[sources, tokens, self.group.rank * experts + torch.arange(experts, device=device)[:, None]]

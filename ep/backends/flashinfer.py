@@ -40,7 +40,7 @@ _DISPATCH_LIMITS = RuledLimits(
     sync_free=True,
     graphs=True,
     rules=(
-        (f"top-k values but {TOP_KS}", lambda config, _: config.top_k not in TOP_KS),
+        (f"top-k values other than {TOP_KS}", lambda config, _: config.top_k not in TOP_KS),
         ("fewer experts than ranks", lambda config, ranks: config.num_experts < ranks),
         ("num_sms: it launches a block for each token", lambda config, _: config.num_sms is not None),
     ),
