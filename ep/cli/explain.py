@@ -137,12 +137,14 @@ def _fit_to_file(
     shape: Model, recorded: np.ndarray, path: str, experts_given: bool, top_k_given: object
 ) -> tuple[Model, list[str]]:
     top_k, largest = recorded.shape[1], int(recorded.max())
+    if largest < 0:
+        raise InputError(f"{path}: every slot is unused (-1), so nothing moves")
     if top_k_given and shape.top_k != top_k:
         raise InputError(f"{path} has {top_k} ids for each token, but top-k is {shape.top_k}")
     if experts_given:
         if largest >= shape.num_experts:
             raise InputError(f"{path} has expert id {largest}, but there are only {shape.num_experts} experts")
         return replace(shape, top_k=top_k), []
-    experts = max(largest + 1, 1)
+    experts = largest + 1
     note = f"taking {experts} experts from the file's largest id; give --experts if the layer has more"
     return replace(shape, top_k=top_k, num_experts=experts), [note]
