@@ -5,6 +5,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -16,6 +17,8 @@ MAX_TRACE_CHARS = 32 << 30
 _CHUNK_CHARS = 1 << 20
 _LONGEST_TOKEN = 64  # a number or a literal that stops this near the end of the text may go on in the next chunk
 _NEXT_CHARACTER = re.compile(r"[ \t\r\n]*+(.)", re.DOTALL)
+_BETWEEN_OBJECTS = re.compile(r"\}\s*+,\s*+\{")
+_TAIL_CHARS = 1 << 14
 _GZIP_AS_TEXT = b"\x1f\x8b".decode(errors="replace")
 
 
@@ -25,6 +28,7 @@ class _Cursor:
         self._text = ""
         self._at = 0
         self._passed = 0
+        self._singly_until = 0
         # Not strict: the profiler copies control characters in names and shapes without escaping them.
         self._decode = json.JSONDecoder(strict=False).raw_decode
 
@@ -86,6 +90,20 @@ class _Cursor:
                 self._at = end
                 return value
 
+    def objects(self) -> list[Any]:
+        """One or more items of an array. Decoding a chunk's worth in one call is about twice as fast."""
+        if self._passed + self._at >= self._singly_until:
+            self._singly_until = self._passed + len(self._text)
+            # A guess: if this brace is in a string, or closes a nested object, the text before it does not parse.
+            if found := _BETWEEN_OBJECTS.search(self._text, max(self._at, len(self._text) - _TAIL_CHARS)):
+                run = f"[{self._text[self._at : found.start() + 1]}]"
+                with suppress(RecursionError, ValueError):
+                    values, end = self._decode(run)
+                    if end == len(run):
+                        self._at = found.start() + 1
+                        return values
+        return [self.value()]
+
     def items(self, closer: str) -> Iterator[None]:
         """Stops before each item of the array or object that has just been opened."""
         if self.peek() == closer:
@@ -132,4 +150,4 @@ def _object(cursor: _Cursor, header: dict[str, Any]) -> Iterator[Any]:
 def _events(cursor: _Cursor, header: dict[str, Any]) -> Iterator[Any]:
     header["traceEvents"] = True
     for _ in cursor.items("]"):
-        yield cursor.value()
+        yield from cursor.objects()

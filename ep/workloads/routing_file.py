@@ -17,13 +17,14 @@ MAX_LINE_CHARS = 1 << 16
 MAX_EXPERT_ID = 2**31 - 1
 
 _LEAST_NUMBERED_ROWS = 32  # fewer may count upwards by design, as a round-robin routing does
+_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's #REF!
 _LIST = re.compile(r"(?<!\w)\[([-\d\s,.]*)\]")  # as Python and numpy print one
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 # Headings of columns that describe the token, as a dataframe's index does, and hold no expert id.
 _NOT_AN_ID = re.compile(
-    r"|#|unnamed.*|index|row|(token|layer|rank|step|seq|request)([ _-]?(id|idx|index))?|pos(ition)?"
-    r"|.*(weight|score|prob).*",
+    r"|unnamed.*|index|row|(token|layer|rank|step|seq|request)([ _-]?(id|idx|index))?|pos(ition)?"
+    r"|.*(weight|score|prob|note|comment|remark|text).*",
     re.IGNORECASE,
 )
 
@@ -97,22 +98,23 @@ def _is_text(cells: list[str]) -> bool:
 
 
 def _other_columns(preamble: Iterable[str], separator: str | None, width: int) -> set[int]:
-    """Columns without ids, going by the last line above the data that names every column."""
+    """Columns without ids, going by the lines above the data that name every column."""
+    others: set[int] = set()
     for line in preamble:
-        for names in (_cells(line, separator), _cells(line.lstrip("# "), separator)):
-            named = names[1:] and all(name and not _NUMBER.fullmatch(name) for name in names[1:])
-            if len(names) == width and (named or _is_numbered_header(names)):
-                return {column for column, name in enumerate(names) if _NOT_AN_ID.fullmatch(name)}
-    return set()
+        names = _cells(line.lstrip("# "), separator)
+        named = names[1:] and all(name and not _NUMBER.fullmatch(name) for name in names[1:])
+        if len(names) >= width and (named or _is_numbered_header(names)):
+            others |= {column for column, name in enumerate(names) if _NOT_AN_ID.fullmatch(name)}
+    return others
 
 
 def _read_table(file: TextIO) -> np.ndarray:
     values = array("i")
-    preamble: deque[str] = deque(maxlen=16)  # the latest first
+    preamble: deque[str] = deque(maxlen=16)
     columns: list[int] = []
     skipped: set[int] = set()
     for number, line in _lines(file):
-        comment = line.lstrip().startswith("#")
+        comment = bool(_COMMENT.match(line))
         lists = [] if comment else _LIST.findall(line)
         if len(lists) > 1:
             raise InputError(f"line {number} has {len(lists)} lists; write one token a line, with its ids only")
@@ -123,7 +125,7 @@ def _read_table(file: TextIO) -> np.ndarray:
             continue
         if not columns:
             if comment or _is_text(cells) or (_is_numbered_header(cells) and not lists):
-                preamble.appendleft(line)
+                preamble.append(line)
                 continue
             skipped = set() if lists else _other_columns(preamble, separator, len(cells))
             columns = [column for column, cell in enumerate(cells) if cell and column not in skipped]

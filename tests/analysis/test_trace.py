@@ -203,6 +203,16 @@ def test_the_result_does_not_depend_on_where_chunks_end(ep_json, write, monkeypa
     assert ep_json("trace", path) == wanted
 
 
+@pytest.mark.parametrize("chunk", [50, 333, 1 << 20])
+@pytest.mark.parametrize("odd", ["}, {", [{"a": 1}, {"b": 2}], None])
+def test_text_that_looks_like_the_end_of_an_event(tmp_path, monkeypatch, chunk, odd):
+    events = [{"n": n, "odd": odd} for n in range(60)]
+    (tmp_path / "trace.json").write_text(json.dumps({"traceEvents": events, "deviceProperties": [{}, {}] * 50}))
+    monkeypatch.setattr(trace_stream, "_CHUNK_CHARS", chunk)
+    monkeypatch.setattr(trace_stream, "_TAIL_CHARS", 40)
+    assert list(trace_stream.trace_events(tmp_path / "trace.json", {})) == events
+
+
 @pytest.mark.parametrize("name", ["trace.json", "trace.json.gz"])
 def test_a_file_cut_anywhere_is_called_cut_off(write, name):
     path = write(steps([("moe<[1]>", 1.5e-7)]), name, record_shapes=True)
