@@ -14,11 +14,11 @@ from ep.contract.errors import InputError
 MAX_VALUE_CHARS = 64 << 20  # one event, or one entry beside traceEvents
 MAX_TRACE_CHARS = 32 << 30
 
-_CHUNK_CHARS = 1 << 20
+_CHUNK_CHARS = 1 << 17  # a chunk's events stay in cache
 _LONGEST_TOKEN = 64  # a number or a literal that stops this near the end of the text may go on in the next chunk
 _NEXT_CHARACTER = re.compile(r"[ \t\r\n]*+(.)", re.DOTALL)
 _BETWEEN_OBJECTS = re.compile(r"\}\s*+,\s*+\{")
-_TAIL_CHARS = 1 << 14
+_TAIL_CHARS = 1 << 13
 _GZIP_AS_TEXT = b"\x1f\x8b".decode(errors="replace")
 
 
@@ -91,7 +91,7 @@ class _Cursor:
                 return value
 
     def objects(self) -> list[Any]:
-        """One or more items of an array. Decoding a chunk's worth in one call is about twice as fast."""
+        """One or more items of an array. Decoding a chunk's worth in one call saves a third of the time."""
         if self._passed + self._at >= self._singly_until:
             self._singly_until = self._passed + len(self._text)
             # A guess: if this brace is in a string, or closes a nested object, the text before it does not parse.

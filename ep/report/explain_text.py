@@ -28,10 +28,11 @@ def render_explanation(facts: dict[str, Any]) -> str:
 
 def opening(facts: dict[str, Any]) -> list[str]:
     shape, links = facts["scenario"], facts["links"]
+    scored = "the best expert" if shape["scoring"] == "best" else "the best two experts"
     routing = {
         "uniform": "uniform routing",
         "skewed": f"skew {shape['skew']:g} inside each node",
-        "group-limited": f"{shape['top_groups']} of {shape['groups']} groups, scored by their {shape['scoring']}",
+        "group-limited": f"{shape['top_groups']} of {shape['groups']} groups, scored by {scored}",
     }.get(shape["routing"], f"{shape['total_tokens']:,} tokens from {shape['routing']}")
     used = [load["link"] for load in facts["dispatch"]["links"]]
     rates = [
@@ -121,7 +122,7 @@ def _placement(facts: dict[str, Any]) -> Section:
         f" takes the busiest rank from {facts['imbalance']['rank_slots']:.2f} to {placement['rank_imbalance']:.2f}"
         f" times the mean slots, and the round trip from {figure(facts['least_time_us'])} to"
         f" {figure(placement['round_trip_us'])} us: {gain}.",
-        "--json gives every expert's rank, in placement.expert_ranks.",
+        f"The table shows {len(table) - 1} of {ranks:,} ranks. --json has them all, in placement.expert_ranks.",
     ]
     return Section("Proposed placement", sentences, table, text_columns=2)
 

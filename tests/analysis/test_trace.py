@@ -16,7 +16,16 @@ COMPONENTS = ["attention", "collective", "linear_norm_rope", "moe", "other", "ou
 
 
 def event(category, name, start_us, duration_us, tid=7, **args):
-    return {"ph": "X", "cat": category, "name": name, "pid": 0, "tid": tid, "ts": start_us, "dur": duration_us, "args": args}  # fmt: skip
+    return {
+        "ph": "X",
+        "cat": category,
+        "name": name,
+        "pid": 0,
+        "tid": tid,
+        "ts": start_us,
+        "dur": duration_us,
+        "args": args,
+    }
 
 
 def steps(*kernel_lists, name=DECODE, start_us=0):
@@ -50,9 +59,16 @@ def means(rank):
 
 def test_components_and_totals(ep, ep_json, write):
     kernels = {
-        "flash_fwd_kernel": 100, "ep_dispatch_scatter": 20, "ep_combine_gather": 30, "ncclDevKernel_AllReduce": 150,
-        "rms_norm_kernel": 300, "fused_moe_kernel": 400, "mystery": 500, "lm_head": 600, "topkGatingSoftmax": 700,
-    }  # fmt: skip
+        "flash_fwd_kernel": 100,
+        "ep_dispatch_scatter": 20,
+        "ep_combine_gather": 30,
+        "ncclDevKernel_AllReduce": 150,
+        "rms_norm_kernel": 300,
+        "fused_moe_kernel": 400,
+        "mystery": 500,
+        "lm_head": 600,
+        "topkGatingSoftmax": 700,
+    }
     outside = [event("kernel", "fused_moe_kernel", 3000, 50), event("gpu_memcpy", "Memcpy DtoH", 2810, 40)]
     path = write(steps(kernels.items()) + outside)
     (rank,) = ep_json("trace", path)["ranks"]
@@ -115,7 +131,9 @@ def test_host_annotations_follow_correlation_ids(ep_json, write):
 
 
 def test_without_execute_ranges_it_offers_the_others(ep, ep_json, write):
-    path = write(steps([("moe", 100)], name="ProfilerStep#1") + steps([("moe", 300)], name="ProfilerStep#2", start_us=900))  # fmt: skip
+    path = write(
+        steps([("moe", 100)], name="ProfilerStep#1") + steps([("moe", 300)], name="ProfilerStep#2", start_us=900)
+    )
     result = ep("trace", path)
     assert result.status == 2
     assert all(part in result.err for part in ("no execute_*", "--whole", "'ProfilerStep' (2)"))
@@ -167,9 +185,13 @@ def test_users_rules_come_first(ep, ep_json, write, tmp_path):
 )
 def test_the_rank_that_the_others_wait_for(ep, write, waits, sentence):
     paths = [
-        write(steps(*([("moe", 900 - us), ("nccl", us)] for us in own)), f"{9 - rank}.json", distributedInfo={"rank": rank})
+        write(
+            steps(*([("moe", 900 - us), ("nccl", us)] for us in own)),
+            f"{9 - rank}.json",
+            distributedInfo={"rank": rank},
+        )
         for rank, own in enumerate(waits)
-    ]  # fmt: skip
+    ]
     assert sentence in ep("trace", *reversed(paths)).words
 
 
