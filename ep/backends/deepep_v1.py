@@ -207,7 +207,10 @@ class DeepEPV1Latency(_Base):
         graphs=True,
         multi_node=True,
         rules=(
-            (f"hidden sizes other than {LOW_LATENCY_HIDDEN}", lambda config, _: config.hidden not in LOW_LATENCY_HIDDEN),
+            (
+                f"hidden sizes other than {LOW_LATENCY_HIDDEN}",
+                lambda config, _: config.hidden not in LOW_LATENCY_HIDDEN,
+            ),
             ("over 8 ranks that are no multiple of 8", lambda _, ranks: ranks > NODE_RANKS and ranks % NODE_RANKS),
             ("ranks * max_tokens that is no multiple of 4", lambda config, ranks: ranks * config.max_tokens % 4),
             (

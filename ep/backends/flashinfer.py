@@ -21,6 +21,9 @@ from ep.contract.limits import Limits
 TOP_KS = (1, 2, 4, 6, 8, 10, 12, 14, 16, 18, 22)
 _CROWDED = "more tokens on all ranks than SMs on the GPU they share, because every block of its combine spins"
 
+# A mapped workspace's tensor owns the DLPack record that torch reads when its last view goes. These hold no GPU memory.
+_mapped_tensors: list[torch.Tensor] = []
+
 
 def _crowded(config: Config, ranks: int) -> bool:
     """Whether the first ranks' spinning blocks, one a token, could leave the last rank no SM to start on."""
@@ -224,7 +227,8 @@ class FlashInfer:
         MnnvlMemory.comm = TorchDistBackend(self.group.process_group)
         ranks = self.group.size
         self.memory = MnnvlMemory(Mapping(ranks, self.group.rank, tp_size=ranks, moe_ep_size=ranks), size)
-        return self.memory.as_torch_strided_tensor(torch.uint8)
+        _mapped_tensors.append(self.memory.as_torch_strided_tensor(torch.uint8))
+        return _mapped_tensors[-1]
 
     def _combine_region(self, got: Received) -> torch.Tensor:
         config = self.config
