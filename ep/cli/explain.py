@@ -68,8 +68,8 @@ def command(
         if not (math.isfinite(value) and (0 if name in latencies else 1e-3) <= value <= 1e9):
             raise InputError(f"--{name.replace('_', '-')} must be a positive number up to 1e9, not {value:g}")
     machine = runner_type(runner)
-    known_rates = {f"{link}_gb_per_s": rate for link, rate in machine.rates_gb_per_s.items()}
-    links = Links(source=runner, one_gpu=one_gpu or machine.one_gpu, **known_rates | given_rates, **latencies)
+    known_rates: dict[str, Any] = {f"{link}_gb_per_s": rate for link, rate in machine.rates_gb_per_s.items()}
+    links = Links(source=runner, one_gpu=one_gpu or machine.one_gpu, **known_rates | given_rates | latencies)
     if machine.nodes and machine.gpus_per_node and not links.one_gpu:
         ranks, ranks_per_node = ranks or machine.nodes * machine.gpus_per_node, ranks_per_node or machine.gpus_per_node
     ranks = ranks or 8
@@ -83,7 +83,8 @@ def command(
     if gate and not (model and MODELS[model.lower()].groups > 1) and (groups is None or top_groups is None):
         raise InputError("a group-limited gate needs both --groups and --top-groups")
     routing = _choose_routing(routing, skew, shape, gate_given=bool(gate))
-    recorded, notes = None, []
+    recorded = None
+    notes: list[str] = []
     if routing not in _GENERATED:
         recorded = read_routing(routing)
         shape, notes = _fit_to_file(shape, recorded, routing, experts is not None or bool(model), top_k or model)

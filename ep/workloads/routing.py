@@ -142,7 +142,7 @@ def _gate_choices(
     chosen = np.argsort(group_scores, axis=1)[:, -top_groups:]
     candidates = np.take_along_axis(logits, chosen[:, :, None], axis=1).reshape(tokens, -1)
     group = np.sort(np.argsort(candidates, axis=1)[:, -top_k:] // min(size, logits.shape[2]), axis=1)
-    used = np.cumsum(np.diff(group, axis=1, prepend=group[:, :1]) > 0, axis=1)
+    used = np.cumsum(np.diff(group, axis=1, prepend=group[:, :1]).clip(max=1), axis=1)
     # Shuffled, because _subsets returns the real groups in no fair order.
     labels = rng.permuted(np.tile(np.arange(min(top_groups, top_k), dtype=np.int32), (tokens, 1)), axis=1)
     return np.take_along_axis(labels, used, axis=1).T
