@@ -15,7 +15,7 @@ from ep.kernels.dispatch import LEADS, REMOTE, next_row, received_range, store_l
 from ep.kernels.launch import Int32s, Int64s
 from ep.kernels.layout import owner
 from ep.kernels.numbers import narrow, widen
-from ep.kernels.rows import Tokens, block_range, row_length, row_pointers, sum_rows
+from ep.kernels.rows import Tokens, block_range, cells, row_length, sum_rows
 from ep.kernels.signals import FAILED, OFFERS, READ, READY, TURN, Node, block_share, peer_words, rearm, signal, wait
 
 ONE = tl.constexpr(0x3F800000)  # the bits of 1.0
@@ -54,7 +54,7 @@ def ep_combine_stage(
         wanted = ((head & 3) == REMOTE + LEADS) & (chained | (offer.singles == offer.staged))
         start = tl.where(wanted, leader, -1)
         if tl.max(start) >= 0:
-            target = row_pointers(staged + leader.to(tl.int64) * hidden * BYTES, BYTES, ALIGNED)
+            target = staged + leader.to(tl.int64) * hidden * BYTES
             tile = 0
             while tile * TILE_COLUMNS < hidden:
                 column = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
@@ -62,14 +62,14 @@ def ep_combine_stage(
                 total = tl.full((TILE_ROWS, TILE_COLUMNS), 0.0, tl.float32)
                 row = start
                 while tl.max(row) >= 0:
-                    source = row_pointers(offer.y + row * offer.y_stride_bytes, BYTES, ALIGNED)
-                    values = tl.load(source + column, (row >= 0) & inside, other=0, cache_modifier=".cg")
+                    source = cells(offer.y + row * offer.y_stride_bytes, column, BYTES, ALIGNED)
+                    values = tl.load(source, (row >= 0) & inside, other=0, cache_modifier=".cg")
                     link = tl.load(links + row, row >= 0, other=0)
                     # The token's own rank weights a single row, which therefore is not rounded here.
                     weight = tl.where(chained & (offer.weighted != 0), (link >> 32).to(tl.int32), ONE)
                     total += widen(values, DTYPE) * weight.to(tl.float32, bitcast=True)
                     row = next_row(link)
-                tl.store(target + column, narrow(total, DTYPE), wanted & inside)
+                tl.store(cells(target, column, BYTES, ALIGNED), narrow(total, DTYPE), wanted & inside)
                 tile += 1
         first += TILE_ROWS
 

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ep.kernels.launch import Int32s, Int64s
 from ep.kernels.layout import Plan, first_expert, owner
-from ep.kernels.rows import Tokens, block_range, row_length, row_pointers, send_rows
+from ep.kernels.rows import Tokens, block_range, cells, row_length, send_rows
 from ep.kernels.signals import FAILED, ROWS, Node, block_share, rearm, signal, wait
 
 # A link is the weight's bits << 32 | (the next row + 1) << 2 | these.
@@ -57,25 +57,17 @@ def store_list(lists: tl.tensor, used: tl.tensor, live: tl.tensor, values: tl.te
 
 
 @triton.jit
-def _route_tokens(
+def _read_plan(
     node: Node,
     plan: Plan,
-    landing: Place,
-    result: Place,
-    sizes: Sizes,
-    targets: tl.tensor,
-    scale_targets: tl.tensor,
     token: tl.tensor,
     live: tl.tensor,
-    describe: tl.tensor,
-    chained: tl.tensor,
     BY_EXPERT: tl.constexpr,
-    SCALED: tl.constexpr,
     EXPERTS: tl.constexpr,
     RANKS: tl.constexpr,
     SLOTS: tl.constexpr,
-) -> None:
-    """Turn the plan into addresses and, if `describe`, write the rows' ids, weights and links."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Each slot's expert, weight, row and chain. After a failure every slot is unused."""
     slot = tl.arange(0, SLOTS)[None, :]
     given = live & (slot < plan.top_k)
     at = token * plan.top_k + slot
@@ -85,13 +77,40 @@ def _route_tokens(
     row = tl.load(plan.places + at, given, other=0)
     chain = tl.load(plan.places + plane + at, given, other=0)
     failed = tl.load(node.own + FAILED + at * 0, given, other=0)
-    rank = owner(node, expert)
-    bucket = expert if BY_EXPERT else EXPERTS + rank
+    bucket = expert if BY_EXPERT else EXPERTS + owner(node, expert)
     part = token // plan.part_tokens
     row += tl.load(plan.counts + part * (EXPERTS + RANKS) + bucket, expert >= 0, other=0)
     row += tl.load(plan.starts + part // plan.segment_parts * (EXPERTS + RANKS) + bucket, expert >= 0, other=0)
-    peer = tl.load(node.peers + rank, expert >= 0, other=0)
-    placed = (expert >= 0) & (row < sizes.capacity) & (failed == 0)
+    return tl.where(failed == 0, expert, -1), weight, row, chain
+
+
+@triton.jit
+def write_routes(
+    node: Node,
+    plan: Plan,
+    landing: Place,
+    result: Place,
+    sizes: Sizes,
+    targets: tl.tensor,
+    scale_targets: tl.tensor,
+    token: tl.tensor,
+    live: tl.tensor,
+    expert: tl.tensor,
+    weight: tl.tensor,
+    row: tl.tensor,
+    chain: tl.tensor,
+    describe: tl.tensor,
+    chained: tl.tensor,
+    BY_EXPERT: tl.constexpr,
+    SCALED: tl.constexpr,
+) -> None:
+    """List the addresses of the live tokens' rows and, if `describe`, write those rows' ids, weights and links."""
+    SLOTS: tl.constexpr = expert.shape[1]
+    slot = tl.arange(0, SLOTS)[None, :]
+    given = live & (slot < plan.top_k)
+    rank = owner(node, expert)
+    placed = live & (expert >= 0) & (row < sizes.capacity)
+    peer = tl.load(node.peers + rank, live & (expert >= 0), other=0)
     remote = rank != node.rank
     leads = (chain & 1) != 0
     if BY_EXPERT:
@@ -110,7 +129,8 @@ def _route_tokens(
         target = tl.where(remote, peer + landing.scales, result.scales) + wide_row * sizes.scale_bytes
         store_list(scale_targets + token * SLOTS, sent, live, target)
     if describe:
-        tl.store(plan.routes + 2 * plane + at, tl.where(sent, 2 * row + (follower >= 0).to(tl.int32), -1), given)
+        route = tl.where(sent, 2 * row + (follower >= 0).to(tl.int32), -1)
+        tl.store(plan.routes + (2 * plan.tokens + token) * plan.top_k + slot, route, given)
         link = (follower + 1) * 4 + tl.where(leads, LEADS, 0) + tl.where(remote, REMOTE, 0)
         links = (peer + landing.links).to(tl.pointer_type(tl.int64))
         tl.store(links + row, (weight.to(tl.int64) << 32) | link.to(tl.int64), placed)
@@ -138,13 +158,18 @@ def _mark_unused(result: Place, first: tl.tensor, last: tl.tensor, step: tl.tens
 
 
 @triton.jit
+def mark_tail(result: Place, sizes: Sizes, received: tl.tensor, columns: tl.tensor) -> None:
+    """This block's share of marking the rows past those received."""
+    first = received.to(tl.int64) * columns + tl.program_id(0) * FILL
+    _mark_unused(result, first, sizes.result_rows.to(tl.int64) * columns, tl.num_programs(0) * FILL)
+
+
+@triton.jit
 def _mark_padding(
     node: Node, plan: Plan, landing: Place, result: Place, sizes: Sizes, padded: tl.tensor, BY_EXPERT: tl.constexpr
 ) -> None:
     """Mark the rows that no rank writes: the tail, and the gaps between aligned experts."""
-    columns = 1 if BY_EXPERT else plan.top_k
-    first = tl.load(plan.summary).to(tl.int64) * columns + tl.program_id(0) * FILL
-    _mark_unused(result, first, sizes.result_rows.to(tl.int64) * columns, tl.num_programs(0) * FILL)
+    mark_tail(result, sizes, tl.load(plan.summary), 1 if BY_EXPERT else plan.top_k)
     if BY_EXPERT:
         held = node.share + (node.rank < node.larger).to(tl.int32)
         expert = tl.program_id(0)
@@ -198,9 +223,10 @@ def ep_dispatch_scatter(
     describe = tl.program_id(0) % tokens.splits == 0
     while first < last:
         token = first + tl.arange(0, TOKENS)[:, None]
-        _route_tokens(
-            node, plan, landing, result, sizes, targets, scale_targets, token, token < last, describe, chained,
-            BY_EXPERT, FORMAT != 0, EXPERTS, RANKS, SLOTS,
+        expert, weight, row, chain = _read_plan(node, plan, token, token < last, BY_EXPERT, EXPERTS, RANKS, SLOTS)
+        write_routes(
+            node, plan, landing, result, sizes, targets, scale_targets, token, token < last, expert, weight, row, chain,
+            describe, chained, BY_EXPERT, FORMAT != 0,
         )  # fmt: skip
         first += TOKENS
     if final != 0:
@@ -248,12 +274,12 @@ def _copy_along_chains(
     while tile * TILE_COLUMNS < length:
         column = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
         inside = column < length
-        leaders = row_pointers(source + leader * stride_bytes, BYTES, ALIGNED)
-        values = tl.load(leaders + column, (start >= 0) & inside, cache_modifier=".cg")
+        leaders = cells(source + leader * stride_bytes, column, BYTES, ALIGNED)
+        values = tl.load(leaders, (start >= 0) & inside, cache_modifier=".cg")
         row = start
         while tl.max(row) >= 0:
             link = tl.load(links + row, row >= 0, other=0)
-            tl.store(row_pointers(target + row * stride_bytes, BYTES, ALIGNED) + column, values, (row >= 0) & inside)
+            tl.store(cells(target + row * stride_bytes, column, BYTES, ALIGNED), values, (row >= 0) & inside)
             row = next_row(link)
         tile += 1
 

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import numpy as np
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.runtime.interpreter import TensorHandle
+
+from ep.kernels.interpreted import interpret
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -40,13 +40,6 @@ def _signature(kind: Any) -> Any:
     return kind(*map(_signature, kind.__annotations__.values()))
 
 
-def _interpreted(value: Any, kind: Any) -> Any:
-    if not isinstance(kind, tl.dtype):
-        return kind(*map(_interpreted, value, kind.__annotations__.values()))
-    dtype = "uint64" if kind.is_ptr() else kind.name
-    return tl.tensor(TensorHandle(np.array([value], dtype=dtype), kind), kind)
-
-
 class Variant:
     """A kernel with its compile-time constants fixed. Constants come last in its signature."""
 
@@ -67,7 +60,7 @@ class Variant:
     def bind(self, blocks: int, *args: Any) -> Callable[[], None]:
         """Load the kernel, which can sync the device, and return a call that only launches it."""
         if INTERPRETED:
-            return lambda: self._interpret(blocks, args)
+            return lambda: interpret(self.kernel, blocks, args, _parameters(self.kernel).values(), self._tail)
         if self._compiled is None:
             with _loading:
                 if self._compiled is None:
@@ -76,10 +69,6 @@ class Variant:
                     self._compiled = compiled
         run = self._compiled[blocks, 1, 1]
         return lambda: run(*args, *self._tail)
-
-    def _interpret(self, blocks: int, args: tuple[Any, ...]) -> None:
-        with np.errstate(all="ignore"):  # NaN and infinity are ordinary data
-            self.kernel[(blocks,)](*map(_interpreted, args, _parameters(self.kernel).values()), *self._tail)
 
 
 _shared_variant = cache(Variant)

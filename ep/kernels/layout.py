@@ -61,6 +61,61 @@ def owner(node: Node, expert: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def read_slots(
+    node: Node, ids: tl.tensor, id_words: tl.tensor, weights: tl.tensor, at: tl.tensor, live: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each slot's expert and the bits of its weight. An id out of range is flagged, and reads -1."""
+    # Ids are read as 32-bit words, so that one kernel takes int32 and int64.
+    low = tl.load(ids + at * id_words, live, other=-1)
+    high = tl.load(ids + at * id_words + id_words - 1, live, other=-1)
+    weight = tl.load(weights + at, live, other=0)
+    good = (low >= -1) & (low < node.share * node.ranks + node.larger)
+    good &= high == tl.where(id_words == 2, low >> 31, low)
+    tl.store(node.status + BAD_SLOT + at * 0, at + 1, ~good)
+    return tl.where(good, low, -1), weight
+
+
+@triton.jit
+def first_for_rank(rank: tl.tensor) -> tl.tensor:
+    """Whether each of [tokens, slots] is its token's first slot for that rank."""
+    slot = tl.arange(0, rank.shape[1])
+    earlier = (rank[:, :, None] == rank[:, None, :]) & (slot[None, None, :] < slot[None, :, None])
+    return tl.max(earlier.to(tl.int32), 2) == 0
+
+
+@triton.jit
+def _next_for_rank(rank: tl.tensor) -> tl.tensor:
+    """The token's next slot for the same rank, or -1."""
+    slot = tl.arange(0, rank.shape[1])
+    later = (rank[:, :, None] == rank[:, None, :]) & (slot[None, None, :] > slot[None, :, None])
+    follower = tl.min(tl.where(later, slot[None, None, :], rank.shape[1]), 2)
+    return tl.where(follower < rank.shape[1], follower, -1)
+
+
+@triton.jit
+def place_by_rank(rank: tl.tensor, counts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each slot's place among the tokens for its rank, after `counts` earlier ones; and the new counts."""
+    hits = tl.max((rank[:, None, :] == tl.arange(0, counts.shape[0])[None, :, None]).to(tl.int32), 2)
+    places = counts[None, :] + tl.cumsum(hits, 0) - hits
+    return tl.gather(places, tl.maximum(rank, 0), 1), counts + tl.sum(hits, 0)
+
+
+@triton.jit
+def _place_by_expert(expert: tl.tensor, counts: tl.tensor) -> tl.tensor:
+    """Each slot's place among the slots for its expert, after `counts` earlier ones."""
+    flat = tl.reshape(expert, (expert.numel,))
+    lane = tl.arange(0, expert.numel)
+    places = tl.sum(((flat[None, :] == flat[:, None]) & (lane[None, :] < lane[:, None])).to(tl.int32), 1)
+    return tl.reshape(places + tl.gather(counts, tl.maximum(flat, 0), 0), expert.shape)
+
+
+@triton.jit
+def count_experts(expert: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    flat = tl.reshape(expert, (expert.numel,))
+    return tl.histogram(tl.maximum(flat, 0), EXPERTS, mask=flat >= 0)
+
+
+@triton.jit
 def _count_part(
     node: Node,
     plan: Plan,
@@ -74,43 +129,25 @@ def _count_part(
     SLOTS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    lane = tl.arange(0, TOKENS * SLOTS)
-    slot = lane % SLOTS
-    earlier = lane[None, :] < lane[:, None]
-    same_token = lane[None, :] // SLOTS == lane[:, None] // SLOTS
-    experts = node.share * node.ranks + node.larger
     plane = plan.tokens * plan.top_k
     expert_counts = tl.full((EXPERTS,), 0, tl.int32)
     rank_counts = tl.full((RANKS,), 0, tl.int32)
     first = part * plan.part_tokens
     last = tl.minimum(first + plan.part_tokens, plan.tokens)
     while first < last:
-        token = first + lane // SLOTS
+        token = first + tl.arange(0, TOKENS)[:, None]
+        slot = tl.arange(0, SLOTS)[None, :]
         live = (token < last) & (slot < plan.top_k)
         at = token * plan.top_k + slot
-        # Ids are read as 32-bit words, so that one kernel takes int32 and int64.
-        low = tl.load(ids + at * id_words, live, other=-1)
-        high = tl.load(ids + at * id_words + id_words - 1, live, other=-1)
-        weight = tl.load(weights + at, live, other=0)
-        good = (low >= -1) & (low < experts) & (high == tl.where(id_words == 2, low >> 31, low))
-        tl.store(node.status + BAD_SLOT + at * 0, at + 1, ~good)
-        expert = tl.where(good, low, -1)
+        expert, weight = read_slots(node, ids, id_words, weights, at, live)
         rank = owner(node, expert)
-        same_rank = rank[None, :] == rank[:, None]
+        chain = first_for_rank(rank).to(tl.int32)
         if BY_EXPERT:
-            leads = tl.max((same_rank & same_token & earlier).to(tl.int32), 1) == 0
-            later = same_rank & same_token & (lane[None, :] > lane[:, None])
-            follower = tl.min(tl.where(later, slot[None, :], SLOTS), 1)
-            chain = 2 * tl.where(follower < SLOTS, follower + 1, 0) + leads.to(tl.int32)
-            place = tl.sum(((expert[None, :] == expert[:, None]) & earlier).to(tl.int32), 1)
-            place += tl.gather(expert_counts, tl.maximum(expert, 0), 0)
+            chain += 2 * (_next_for_rank(rank) + 1)
+            place = _place_by_expert(expert, expert_counts)
         else:
-            leads = (tl.max((same_rank & same_token & earlier).to(tl.int32), 1) == 0) & (rank >= 0)
-            chain = leads.to(tl.int32)
-            place = tl.sum((same_rank & earlier & leads[None, :]).to(tl.int32), 1)
-            place += tl.gather(rank_counts, tl.maximum(rank, 0), 0)
-            rank_counts += tl.histogram(tl.maximum(rank, 0), RANKS, mask=leads)
-        expert_counts += tl.histogram(tl.maximum(expert, 0), EXPERTS, mask=expert >= 0)
+            place, rank_counts = place_by_rank(rank, rank_counts)
+        expert_counts += count_experts(expert, EXPERTS)
         tl.store(plan.routes + at, expert, live)
         tl.store(plan.routes + plane + at, weight, live)
         tl.store(plan.places + at, place, live)
@@ -122,8 +159,7 @@ def _count_part(
 
 
 @triton.jit
-def _post_totals(
-    node: Node,
+def _sum_parts(
     plan: Plan,
     segment: tl.tensor,
     COLUMN: tl.constexpr,
@@ -131,29 +167,36 @@ def _post_totals(
     STRIDE: tl.constexpr,
     SCAN: tl.constexpr,
     DEPTH: tl.constexpr,
-) -> None:
-    """Sum a segment's parts into every rank's table. With SCAN, each part's count becomes the count before it."""
-    column = COLUMN + tl.arange(0, WIDTH)
+) -> tl.tensor:
+    """The sum of a segment's parts. With SCAN, each part's count becomes the count before it."""
     total = tl.full((WIDTH,), 0, tl.int32)
     first = segment * plan.segment_parts
     last = first + plan.segment_parts
     while first < last:
         part = first + tl.arange(0, DEPTH)[:, None]
-        at = plan.counts + part * STRIDE + column[None, :]
+        at = plan.counts + part * STRIDE + COLUMN + tl.arange(0, WIDTH)[None, :]
         counts = tl.load(at, part < last, other=0)
         if SCAN:
             tl.store(at, total[None, :] + tl.cumsum(counts, 0) - counts, part < last)
         total += tl.sum(counts, 0)
         first += DEPTH
-    peer = 0
-    while peer < node.ranks:
-        table = (tl.load(node.peers + peer) + HEAD_BYTES).to(tl.pointer_type(tl.int32))
-        tl.store(table + (segment * node.ranks + node.rank) * STRIDE + column, total)
-        peer += 1
+    return total
 
 
 @triton.jit
-def _sum_sources(
+def post_counts(node: Node, segment: tl.tensor, counts: tl.tensor, COLUMN: tl.constexpr, STRIDE: tl.constexpr) -> None:
+    """Write a segment's counts into every rank's table."""
+    cell = HEAD_BYTES // 4 + (segment * node.ranks + node.rank) * STRIDE + COLUMN + tl.arange(0, counts.shape[0])
+    first = 0
+    while first < node.ranks:
+        peer = first + tl.arange(0, 8)[:, None]
+        tables = tl.load(node.peers + peer, peer < node.ranks, other=0).to(tl.pointer_type(tl.int32))
+        tl.store(tables + cell[None, :], counts[None, :], peer < node.ranks)
+        first += 8
+
+
+@triton.jit
+def sum_sources(
     node: Node, sources: tl.tensor, before: tl.tensor, COLUMN: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The table summed over all sources, and over those before `before`."""
@@ -171,6 +214,36 @@ def _sum_sources(
 
 
 @triton.jit
+def _local_experts(node: Node, EXPERTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each expert's number on this rank, whether it is this rank's, and how many are."""
+    local = tl.arange(0, EXPERTS) - first_expert(node, node.rank)
+    held = node.share + (node.rank < node.larger).to(tl.int32)
+    return local, (local >= 0) & (local < held), held
+
+
+@triton.jit
+def _record_rows(
+    node: Node, plan: Plan, rank: tl.tensor, rows: tl.tensor, held: tl.tensor, capacity: tl.tensor
+) -> None:
+    """Write this rank's row count, and flag any rank that needs more `rows` than there are."""
+    tl.store(node.status + ROWS_NEEDED + rank * 0, rows.to(tl.int64) * MAX_RANKS + rank, rows > capacity)
+    num_rows = tl.minimum(tl.max(tl.where(rank == node.rank, rows, 0)), capacity)
+    tl.store(plan.summary, num_rows)
+    tl.store(plan.summary + 1 + 2 * held, num_rows)
+
+
+@triton.jit
+def summarise_ranks(
+    node: Node, plan: Plan, rows: tl.tensor, sources: tl.tensor, capacity: tl.tensor, EXPERTS: tl.constexpr
+) -> None:
+    """The summary in the rank layout, from every rank's `rows`."""
+    counts, _ = sum_sources(node, sources, 0, 0, EXPERTS, EXPERTS + rows.shape[0])
+    local, mine, held = _local_experts(node, EXPERTS)
+    tl.store(plan.summary + 1 + local, counts, mine)
+    _record_rows(node, plan, tl.arange(0, rows.shape[0]), rows, held, capacity)
+
+
+@triton.jit
 def _place_segment(
     node: Node,
     plan: Plan,
@@ -185,31 +258,23 @@ def _place_segment(
     """Write where the segment's rows start in each bucket, and the summary of what this rank receives."""
     before = segment * node.ranks + node.rank
     starts = plan.starts + segment * (EXPERTS + RANKS)
-    expert = tl.arange(0, EXPERTS)
-    local = expert - first_expert(node, node.rank)
-    held = node.share + (node.rank < node.larger).to(tl.int32)
-    mine = (local >= 0) & (local < held)
-    counts, earlier = _sum_sources(node, sources, before, 0, EXPERTS, EXPERTS + RANKS)
     if BY_EXPERT:
-        rank = tl.minimum(owner(node, expert), node.ranks - 1)
+        counts, earlier = sum_sources(node, sources, before, 0, EXPERTS, EXPERTS + RANKS)
+        rank = tl.minimum(owner(node, tl.arange(0, EXPERTS)), node.ranks - 1)
         padded = (counts + alignment - 1) // alignment * alignment
         offset = tl.cumsum(padded, 0) - padded
         offset -= tl.gather(offset, tl.minimum(first_expert(node, rank), EXPERTS - 1), 0)
-        tl.store(starts + expert, offset + earlier)
-        rows = offset + padded
+        tl.store(starts + tl.arange(0, EXPERTS), offset + earlier)
+        local, mine, held = _local_experts(node, EXPERTS)
+        _record_rows(node, plan, rank, offset + padded, held, capacity)
         # After an overflow the counts still keep a grouped GEMM inside the rows.
         offset = tl.minimum(offset, capacity)
-        counts = tl.minimum(counts, capacity - offset)
+        tl.store(plan.summary + 1 + local, tl.minimum(counts, capacity - offset), mine)
         tl.store(plan.summary + 1 + held + local, offset, mine)
     else:
-        rank = tl.arange(0, RANKS)
-        rows, rank_starts = _sum_sources(node, sources, before, EXPERTS, RANKS, EXPERTS + RANKS)
-        tl.store(starts + EXPERTS + rank, rank_starts)
-    tl.store(plan.summary + 1 + local, counts, mine)
-    tl.store(node.status + ROWS_NEEDED + rank * 0, rows.to(tl.int64) * MAX_RANKS + rank, rows > capacity)
-    num_rows = tl.minimum(tl.max(tl.where(rank == node.rank, rows, 0)), capacity)
-    tl.store(plan.summary, num_rows)
-    tl.store(plan.summary + 1 + 2 * held, num_rows)
+        rows, earlier = sum_sources(node, sources, before, EXPERTS, RANKS, EXPERTS + RANKS)
+        tl.store(starts + EXPERTS + tl.arange(0, RANKS), earlier)
+        summarise_ranks(node, plan, rows, sources, capacity, EXPERTS)
 
 
 @triton.jit
@@ -244,9 +309,11 @@ def ep_dispatch_plan(
 
     segment = 0
     while segment < segments:
-        _post_totals(node, plan, segment, 0, EXPERTS, EXPERTS + RANKS, BY_EXPERT, DEPTH)
+        slots = _sum_parts(plan, segment, 0, EXPERTS, EXPERTS + RANKS, BY_EXPERT, DEPTH)
+        post_counts(node, segment, slots, 0, EXPERTS + RANKS)
         if not BY_EXPERT:
-            _post_totals(node, plan, segment, EXPERTS, RANKS, EXPERTS + RANKS, True, DEPTH)
+            rows = _sum_parts(plan, segment, EXPERTS, RANKS, EXPERTS + RANKS, True, DEPTH)
+            post_counts(node, segment, rows, EXPERTS, EXPERTS + RANKS)
         segment += 1
     sources = segments * node.ranks
     if node.ranks > 1:

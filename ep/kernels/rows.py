@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ep.kernels.launch import INTERPRETED
 from ep.kernels.numbers import GROUP, narrow, quantise, widen
 
 # What dispatch does with a row.
@@ -40,15 +41,17 @@ def block_range(tokens: Tokens) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def row_pointers(address: tl.tensor, BYTES: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
-    """[rows, 1] addresses as pointers to BYTES-wide integers. ALIGNED promises multiples of 16."""
+def cells(address: tl.tensor, column: tl.tensor, BYTES: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    """Pointers to BYTES-wide integers, for [rows, 1] addresses and [1, n] columns. ALIGNED promises 16 bytes."""
     if BYTES == 1:
         pointers = address.to(tl.pointer_type(tl.int8))
     elif BYTES == 2:
         pointers = address.to(tl.pointer_type(tl.int16))
     else:
         pointers = address.to(tl.pointer_type(tl.int32))
+    pointers += column
     if ALIGNED:
+        # Not on the addresses: the compiler may fold a single one to a scalar, and then fails on the hint.
         pointers = tl.multiple_of(pointers, (16, 16))
     return pointers
 
@@ -59,6 +62,29 @@ def row_length(hidden: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
     if ALIGNED:
         hidden = hidden // 16 * 16
     return hidden
+
+
+if INTERPRETED:
+
+    def _prefetch(address: tl.tensor) -> None:
+        """The interpreter has no cache to fill."""
+
+else:
+
+    @triton.jit
+    def _prefetch(address: tl.tensor) -> None:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [address], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_rows(tokens: Tokens, DTYPE: tl.constexpr, FORMAT: tl.constexpr) -> None:
+    """Start this block's first 16 tokens on their way into L2, for a kernel that must wait before it sends them."""
+    first, last = block_range(tokens)
+    row_bytes = tokens.hidden * (1 if FORMAT == PASS_FP8 else DTYPE.primitive_bitwidth // 8)
+    if first < last:
+        token = tl.minimum(first + tl.arange(0, 16)[:, None], last - 1)
+        byte = tl.minimum(tl.arange(0, 128)[None, :] * 128, row_bytes - 1)
+        _prefetch(tokens.address + (token - tokens.first) * tokens.stride_bytes + byte)
 
 
 @triton.jit
@@ -85,19 +111,19 @@ def send_rows(
     while first < last:
         token = first + tl.arange(0, TILE_ROWS)[:, None]
         live = token < last
-        source = row_pointers(tokens.address + (token - tokens.first) * tokens.stride_bytes, IN_BYTES, ALIGNED)
+        source = tokens.address + (token - tokens.first) * tokens.stride_bytes
         tile = tl.program_id(0) % tokens.splits
         while tile * TILE_COLUMNS < hidden:
             column = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
             inside = column < hidden
-            values = tl.load(source + column, live & inside, other=0, eviction_policy="evict_first")
+            values = tl.load(cells(source, column, IN_BYTES, ALIGNED), live & inside, 0, eviction_policy="evict_first")
             if FORMAT != PLAIN:
                 group = tile * (TILE_COLUMNS // GROUP) + tl.arange(0, TILE_COLUMNS // GROUP)[None, :]
                 if FORMAT == PASS_FP8:
                     # The host makes the scales contiguous, so their stride is their length.
                     scaled = group < tokens.extra_stride_bytes // 4
-                    given = row_pointers(tokens.extra + (token - tokens.first) * tokens.extra_stride_bytes, 4, False)
-                    scales = tl.load(given + group, live & scaled)
+                    given = tokens.extra + (token - tokens.first) * tokens.extra_stride_bytes
+                    scales = tl.load(cells(given, group, 4, False), live & scaled)
                 else:
                     values, scales = quantise(widen(values, DTYPE), FORMAT == MAKE_FP8_UE8M0, FP8_UNIT)
                     scaled = group < groups
@@ -113,10 +139,10 @@ def send_rows(
                     if FORMAT != PLAIN:
                         scale_rows += (tl.load(scale_targets + token * SLOTS + slot + step, live, other=0),)
                 for step in tl.static_range(UNROLL):
-                    tl.store(row_pointers(rows[step], OUT_BYTES, ALIGNED) + column, values, (rows[step] != 0) & inside)
+                    tl.store(cells(rows[step], column, OUT_BYTES, ALIGNED), values, (rows[step] != 0) & inside)
                     if FORMAT != PLAIN:
-                        scale_row = row_pointers(scale_rows[step], SCALE_BYTES, False)
-                        tl.store(scale_row + group, scales, (scale_rows[step] != 0) & scaled)
+                        scale_row = cells(scale_rows[step], group, SCALE_BYTES, False)
+                        tl.store(scale_row, scales, (scale_rows[step] != 0) & scaled)
                 slot += UNROLL
             tile += tokens.splits
         first += TILE_ROWS
@@ -142,7 +168,7 @@ def sum_rows(
     while first < last:
         token = first + tl.arange(0, TILE_ROWS)[:, None]
         live = token < last
-        out = row_pointers(tokens.address + (token - tokens.first) * tokens.stride_bytes, BYTES, ALIGNED)
+        out = tokens.address + (token - tokens.first) * tokens.stride_bytes
         tile = tl.program_id(0) % tokens.splits
         while tile * TILE_COLUMNS < hidden:
             column = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
@@ -155,7 +181,7 @@ def sum_rows(
                 for step in tl.static_range(UNROLL):
                     rows += (tl.load(sources + token * SLOTS + slot + step, live, other=0),)
                 for step in tl.static_range(UNROLL):
-                    source = row_pointers(rows[step], BYTES, ALIGNED) + column
+                    source = cells(rows[step], column, BYTES, ALIGNED)
                     parts += (tl.load(source, (rows[step] != 0) & inside, other=0, cache_modifier=".cg"),)
                 for step in tl.static_range(UNROLL):
                     part = widen(parts[step], DTYPE)
@@ -165,8 +191,8 @@ def sum_rows(
                     total += part
                 slot += UNROLL
             if tokens.extra != 0:
-                bias = row_pointers(tokens.extra + (token - tokens.first) * tokens.extra_stride_bytes, BYTES, ALIGNED)
-                total += widen(tl.load(bias + column, live & inside, other=0), DTYPE)
-            tl.store(out + column, narrow(total, DTYPE), live & inside)
+                bias = tokens.extra + (token - tokens.first) * tokens.extra_stride_bytes
+                total += widen(tl.load(cells(bias, column, BYTES, ALIGNED), live & inside, other=0), DTYPE)
+            tl.store(cells(out, column, BYTES, ALIGNED), narrow(total, DTYPE), live & inside)
             tile += tokens.splits
         first += TILE_ROWS

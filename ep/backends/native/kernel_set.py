@@ -7,9 +7,9 @@ import torch
 import triton.language as tl
 
 from ep.backends.native.geometry import Geometry, RowKind
-from ep.backends.native.tiles import PLAN_LANES, Grid, Machine
+from ep.backends.native.tiles import PLAN_WARPS, Grid, Machine
 from ep.contract.config import Config
-from ep.kernels import combine, dispatch, layout, rows, signals
+from ep.kernels import combine, direct, dispatch, layout, rows, signals
 from ep.kernels.launch import Variant, variant
 
 _TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
@@ -19,6 +19,7 @@ class KernelSet:
     # Attributes, so that a seeded fault can put a changed kernel in their place.
     plan_kernel = layout.ep_dispatch_plan
     scatter_kernel = dispatch.ep_dispatch_scatter
+    direct_kernel = direct.ep_dispatch_direct
     wait_kernel = dispatch.ep_dispatch_wait
     finish_kernel = dispatch.ep_dispatch_finish
     pack_kernel = dispatch.ep_dispatch_pack
@@ -43,15 +44,15 @@ class KernelSet:
         self.node_slots = machine.pad(geometry.segments, 8)
         self.plan = self._variant(
             self.plan_kernel,
-            8,
-            TOKENS=max(1, PLAN_LANES // geometry.slots),
+            PLAN_WARPS,
+            TOKENS=geometry.plan_step,
             DEPTH=max(1, 8192 // geometry.expert_bins) if machine.sms else 4,
         )
         self.wait = self._variant(self.wait_kernel, 1)
         self.meet = self._variant(self.meet_kernel, 1)
         self.refuse = self._variant(self.refuse_kernel, 1)
         # Choosing a variant would otherwise be much of an eager call's host time.
-        for name in ("scatter", "finish", "stage", "gather"):
+        for name in ("scatter", "direct", "finish", "stage", "gather"):
             setattr(self, name, lru_cache(maxsize=256)(getattr(self, name)))
 
     def _variant(self, kernel: Any, warps: int, **constants: Any) -> Variant:
@@ -73,6 +74,13 @@ class KernelSet:
         geometry = self._geometry
         grid = self._machine.token_grid("scatter", tokens, kind.hidden, geometry.width, geometry.slots, aligned)
         return self._on_grid(self.scatter_kernel, grid, kind, aligned, **self._format(kind, given_fp8))
+
+    def direct(self, kind: RowKind, given_fp8: bool, tokens: int, aligned: bool) -> tuple[Variant, Grid] | None:
+        geometry = self._geometry
+        grid = self._machine.direct_grid(tokens, kind.hidden, geometry.width, geometry.plan_step, aligned)
+        if grid is None or geometry.by_expert:
+            return None
+        return self._on_grid(self.direct_kernel, grid, kind, aligned, **self._format(kind, given_fp8))
 
     def finish(self, kind: RowKind, size: int) -> tuple[Variant, Grid]:
         aligned = kind.hidden % 16 == 0

@@ -155,9 +155,9 @@ class ManyNodes:
             for piece in range(self._pieces)
         ]
 
-        handle, plan, planning = end.plan(routing[0].flatten(0, 1), routing[1].flatten(0, 1), exact and like is None)
+        handle, plan = end.begin(routing[0].flatten(0, 1))
         handle.crossing = crossing
-        planning()
+        end.plan(plan, routing[0], routing[1], tell_host=exact and like is None)()
         num_rows = like.rows if exact and like is not None else None
         if exact and like is None:
             lanes.synchronize("dispatch (counts)")

@@ -107,24 +107,28 @@ class NodeEnd:
         # A view would tie later results to the autograd history of whatever is written into this one.
         return self._views[key][:rows].data
 
-    def plan(self, ids: torch.Tensor, weights: torch.Tensor, tell_host: bool) -> tuple[Handle, Plan, Launch]:
-        """Begin a dispatch of contiguous `ids` and `weights`: all segments' across nodes."""
+    def begin(self, ids: torch.Tensor) -> tuple[Handle, Plan]:
+        """Begin a dispatch of `ids`: all segments' across nodes."""
         geometry, scratch, base = self.geometry, self.geometry.scratch, self._base
         tokens, top_k = ids.shape
         records = torch.empty(3 * tokens * top_k + 2 * self.held + 2, dtype=torch.int32, device=ids.device)
         handle = Handle(buffer_id=self.id, serial=self.dispatches, tokens=tokens, top_k=top_k, records=records)
         self.dispatches += 1
-        part_tokens, parts = self.machine.plan_parts(tokens // geometry.segments, geometry.slots)
+        part_tokens, parts = self.machine.plan_parts(tokens // geometry.segments, geometry.plan_step)
         plan = Plan(
             records.data_ptr(), base + scratch.places, base + scratch.counts, base + scratch.starts,
             handle.summary_address, tokens, top_k, part_tokens, parts,
         )  # fmt: skip
-        blocks = self.machine.limit(parts * geometry.segments)
-        launch = self.kernels.plan.bind(
+        return handle, plan
+
+    def plan(self, plan: Plan, ids: torch.Tensor, weights: torch.Tensor, tell_host: bool) -> Launch:
+        """Fill in `plan` from contiguous `ids` and `weights`."""
+        geometry = self.geometry
+        blocks = self.machine.limit(plan.segment_parts * geometry.segments)
+        return self.kernels.plan.bind(
             blocks, self._node, plan, ids.data_ptr(), ids.itemsize // 4, weights.data_ptr(), geometry.segments,
             self.config.expert_alignment, geometry.capacity, int(tell_host),
         )  # fmt: skip
-        return handle, plan, launch
 
     def prepare(self, handle: Handle, plan: Plan, kind: RowKind, num_rows: int | None, borrow: bool) -> Delivery:
         """Make the result: of `num_rows` rows, or of full capacity if that is None."""
@@ -169,16 +173,36 @@ class NodeEnd:
         """Send `x`, the plan's tokens from `first` on."""
         geometry, kind, size = self.geometry, delivery.kind, delivery.handle.rows
         kernel, grid = self.kernels.scatter(kind, scales is not None, x.shape[0], is_aligned(kind.hidden, x))
-        row_bytes = kind.hidden * (1 if kind.fp8 else kind.dtype.itemsize)
         blocks = grid.blocks
         if final and self.machine.sms:  # with few tokens, marking the padding can be most of the work
             blocks = max(blocks, self.machine.limit(min(size * geometry.id_columns // 8192, self.machine.sms)))
         return kernel.bind(
-            blocks, self._node, delivery.plan, token_range(x, scales, first, geometry.width, grid),
-            delivery.landing, delivery.result, Sizes(row_bytes, 4 * self.config.scale_columns, geometry.capacity, size),
-            self._base + geometry.scratch.targets, self._base + geometry.scratch.factors,
+            blocks, *self._sending(delivery, x, scales, first, grid),
             int(geometry.chained), int(self.config.expert_alignment > 1), int(final), int(wait),
         )  # fmt: skip
+
+    def direct(
+        self, delivery: Delivery, x: torch.Tensor, scales: torch.Tensor | None, ids: torch.Tensor, weights: torch.Tensor
+    ) -> Launch | None:
+        """Plan, scatter and wait in one launch, if the dispatch is small enough."""
+        kind = delivery.kind
+        chosen = self.kernels.direct(kind, scales is not None, x.shape[0], is_aligned(kind.hidden, x))
+        # Its few blocks also mark the padding.
+        if chosen is None or delivery.handle.rows * self.geometry.id_columns > 16384 * chosen[1].blocks:
+            return None
+        kernel, grid = chosen
+        routing = ids.data_ptr(), ids.itemsize // 4, weights.data_ptr()
+        return kernel.bind(grid.blocks, *self._sending(delivery, x, scales, 0, grid), *routing)
+
+    def _sending(
+        self, delivery: Delivery, x: torch.Tensor, scales: torch.Tensor | None, first: int, grid: Grid
+    ) -> tuple[object, ...]:
+        geometry, kind = self.geometry, delivery.kind
+        row_bytes = kind.hidden * (1 if kind.fp8 else kind.dtype.itemsize)
+        sizes = Sizes(row_bytes, 4 * self.config.scale_columns, geometry.capacity, delivery.handle.rows)
+        tokens = token_range(x, scales, first, geometry.width, grid)
+        lists = self._base + geometry.scratch.targets, self._base + geometry.scratch.factors
+        return self._node, delivery.plan, tokens, delivery.landing, delivery.result, sizes, *lists
 
     def finish(self, delivery: Delivery, wait: bool) -> list[Launch]:
         """What follows the final scatter; `wait` if that did not."""

@@ -29,16 +29,20 @@ class OneNode:
     ) -> Callable[[], Dispatched]:
         """`like` is an earlier dispatch of the same routing, whose row count spares an exact one its sync."""
         end = self.end
-        handle, plan, planning = end.plan(ids, weights, tell_host=exact and like is None)
-        launches = [planning]
+        handle, plan = end.begin(ids)
         num_rows = like.rows if exact and like is not None else None
-        if exact and like is None:
-            end.run("dispatch", [launches.pop()])
+        planned = exact and like is None
+        if planned:
+            end.run("dispatch", [end.plan(plan, ids, weights, tell_host=True)])
             self.synchronize("dispatch")
             end.status.raise_peer_failure()
             num_rows = end.status.num_rows
         delivery = end.prepare(handle, plan, kind, num_rows, borrow)
-        launches.append(end.scatter(delivery, x, scales, 0, final=True, wait=not split))
+        if not (planned or split) and (direct := end.direct(delivery, x, scales, ids, weights)):
+            launches = [direct]
+        else:
+            launches = [] if planned else [end.plan(plan, ids, weights, tell_host=False)]
+            launches.append(end.scatter(delivery, x, scales, 0, final=True, wait=not split))
         rest = end.finish(delivery, wait=split)
         end.run("dispatch", launches if split else launches + rest)
 

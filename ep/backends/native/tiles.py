@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
 
-PLAN_LANES = 128  # slots that the plan kernel ranks against each other in one step
+PLAN_WARPS = 16
+DIRECT_TOKENS = (16, 128)  # the sizes of the kernel that plans and sends in one
 MAX_PARTS = 128  # in a segment; one block sums them
 
 
@@ -26,6 +27,8 @@ TILES = {
     ("scatter", "many"): Tile(4, 1, 2048, 8),
     ("scatter", "single"): Tile(4, 4, 1024, 8),
     ("scatter", "wide"): Tile(16, 1, 8192, 1),
+    ("direct", "wide"): Tile(16, 1, 8192, 1),
+    ("direct", "narrow"): Tile(16, 4, 1024, 1),
     ("gather", "many"): Tile(4, 1, 1024, 8),
     ("gather", "single"): Tile(4, 4, 1024, 8),
     ("gather", "wide"): Tile(16, 1, 8192, 1),
@@ -62,9 +65,12 @@ class Machine:
         """Whether every block of a grid may wait for peers: the last rank must still find an empty SM."""
         return self.sms is None or blocks * (self.sharers - 1) < self.sms
 
-    def plan_parts(self, tokens: int, slots: int) -> tuple[int, int]:
+    def plan_step(self, by_expert: bool, slots: int, ranks: int) -> int:
+        """The tokens that a block of the plan ranks at once. The expert layout compares all of their slots."""
+        return max(1, 128 // slots if by_expert else min(128 if self.sms else 32, 8192 // (slots * max(slots, ranks))))
+
+    def plan_parts(self, tokens: int, step: int) -> tuple[int, int]:
         """The tokens in each part of a segment, and the number of parts."""
-        step = max(1, PLAN_LANES // slots)
         part_tokens = max(1, cdiv(cdiv(tokens, step), min(MAX_PARTS, self.num_sms or MAX_PARTS))) * step
         return part_tokens, max(1, cdiv(tokens, part_tokens))
 
@@ -81,6 +87,20 @@ class Machine:
             unroll = 1 if width == 1 and aligned else 8
             step = max(1, tile.warps * 32 // slots)
             blocks = self.limit(self.sms * tile.blocks_per_sm)
+        return self._share_out(tile, blocks, tokens, hidden, step, unroll)
+
+    def direct_grid(self, tokens: int, hidden: int, width: int, step: int, aligned: bool) -> Grid | None:
+        """The grid that plans and sends in one, or None for more tokens than a `step` of the plan."""
+        size = next((size for size in DIRECT_TOKENS if tokens <= size <= step), None)
+        if size is None or not aligned:
+            return None
+        if self.sms is None:  # blocks run one after another, so only one may wait for the others
+            return self._share_out(Tile(1, size, _host_columns(hidden), 1), 1, tokens, hidden, size, 1)
+        tile = TILES["direct", "wide" if hidden > 2048 else "narrow"]
+        blocks = self.limit(self.sms // self.sharers)
+        return self._share_out(tile, blocks, tokens, hidden, size, 1 if width == 1 else 8)
+
+    def _share_out(self, tile: Tile, blocks: int, tokens: int, hidden: int, step: int, unroll: int) -> Grid:
         block_tokens = max(1, cdiv(tokens, blocks * tile.rows)) * tile.rows
         groups = max(1, cdiv(tokens, block_tokens))
         splits = max(1, min(cdiv(hidden, tile.columns), blocks // (groups * self.sharers)))
