@@ -11,6 +11,8 @@ MIN_LAUNCHES = 2
 _MOST_FREEDOM = 200  # beyond this the quantiles hardly move
 _OUTLIER_DEVIATIONS = 6.0
 _SAME_LEVEL_DEVIATIONS = 3.0
+_PLAIN_OUTLIER = log1p(0.1)
+_DOUBT_FACTOR = 8
 
 
 class Outcome(StrEnum):
@@ -48,8 +50,8 @@ class Comparison:
 
 
 def significance(comparisons: int, look: int = 1) -> float:
-    """The level of one test. The shares of successive looks, 0.8 / look^3, add up to less than one."""
-    return FALSE_ALARM_RATE * 0.8 / look**3 / max(comparisons, 1)
+    """The level of one test. The looks' shares add up to 0.72; the rest pays for setting slow launches aside."""
+    return FALSE_ALARM_RATE * 0.6 / look**3 / max(comparisons, 1)
 
 
 def compare(
@@ -72,6 +74,10 @@ def compare(
     if min(len(before), len(after)) >= MIN_LAUNCHES:
         freedom = min(len(before) + len(after) - 2, _MOST_FREEDOM)
         error = _standard_error(before, after)
+        # Launches that agree by chance make an ordinary one look slow, and without it the noise looks too small.
+        sides = (before, all_before), (after, all_after)
+        if any(whole[len(kept)] - _mean(kept) < _PLAIN_OUTLIER for kept, whole in sides if len(kept) < len(whole)):
+            level /= _DOUBT_FACTOR
         alarm = max(tolerance, log1p(offset_percent / 100) + t_quantile(freedom, level) * error)
         one_sided, two_sided = t_quantile(freedom, 0.05) * error, t_quantile(freedom, 0.025) * error
         if change > alarm:

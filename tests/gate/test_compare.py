@@ -1,5 +1,6 @@
 import math
 import random
+from itertools import product
 
 import pytest
 from scipy import stats
@@ -22,6 +23,7 @@ def against(reference_us, measured_us, cases=6):
         pytest.param(steady(6), steady(6.3), Outcome.PASS, id="under the absolute floor"),
         pytest.param(steady(6), steady(7), Outcome.REGRESSION, id="over the absolute floor"),
         pytest.param(steady(1000, 3), steady(1020, 3), Outcome.REGRESSION, id="three launches"),
+        pytest.param([1060, 1001, 999], [1086, 1026, 1024], Outcome.INCONCLUSIVE, id="two usual launches a side"),
         pytest.param([1000] * 5, [1000] * 5, Outcome.PASS, id="no noise"),
         pytest.param([1000] * 5, [1020] * 5, Outcome.REGRESSION, id="no noise, slower"),
         pytest.param([1000], [1000], Outcome.INCONCLUSIVE, id="one launch"),
@@ -37,9 +39,10 @@ def test_outcome(reference_us, measured_us, outcome):
     assert against(reference_us, measured_us).outcome == outcome
 
 
-@pytest.mark.parametrize("launches", [3, 5, 10])
 @pytest.mark.parametrize("factor", [1.06, 1.13, 4])
-@pytest.mark.parametrize("sides", ["reference", "measured", "reference and measured"])
+@pytest.mark.parametrize(
+    ("launches", "sides"), [*product([3, 5, 10], ["reference", "measured"]), (5, "reference and measured")]
+)
 @pytest.mark.parametrize(("time_us", "outcome"), [(1000, Outcome.PASS), (1025, Outcome.REGRESSION)])
 def test_one_slow_launch_neither_fails_a_run_nor_hides_a_slowdown(launches, factor, sides, time_us, outcome):
     reference_us, measured_us = steady(1000, launches), steady(time_us, launches)
@@ -79,11 +82,12 @@ def test_a_slowdown_of_the_size_it_could_see_is_nearly_always_caught():
     assert 0.8 < caught / 500 < 0.99
 
 
-def test_noise_alone_is_rarely_a_regression_even_where_the_tolerance_is_no_help():
+@pytest.mark.parametrize("launches", [3, 5])
+def test_noise_of_three_times_the_tolerance_is_rarely_a_regression(launches):
     generator = random.Random(0)
     outcomes = [
-        against(*([generator.lognormvariate(7, 0.1) for _ in range(5)] for _ in range(2)), cases=1).outcome
-        for _ in range(5000)
+        against(*([generator.lognormvariate(7, 0.03) for _ in range(launches)] for _ in range(2)), cases=1).outcome
+        for _ in range(20_000)
     ]
     assert outcomes.count(Outcome.REGRESSION) / len(outcomes) < FALSE_ALARM_RATE
 

@@ -19,6 +19,7 @@ HEADER_WITHIN_LINES = 100
 _EXPERIMENT_COLUMNS = frozenset(
     "arm branch build campaign commit config dtype gpu hidden phase runner sha tokens variant version".split()  # noqa: SIM905
 )
+_SUMMARY_ROWS = ("total", "grand total", "sum", "average", "mean")
 _GROUPED = {mark: re.compile(rf"[1-9]\d{{0,2}}(?:{re.escape(mark)}\d{{3}})+") for mark in ",."}
 
 
@@ -50,6 +51,7 @@ def read_csv_table(text: str, header: Header, source: str, where: Mapping[str, s
     samples: dict[tuple[str, str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     sizes: dict[tuple[str, str], int] = defaultdict(int)
     experiments: dict[tuple[str, str, str], str] = {}
+    summary_rows: dict[tuple[str, str], list[str]] = defaultdict(list)
     experiment_columns = [name for name in header.names if name in _EXPERIMENT_COLUMNS]
     for place, row in _rows(text, header, source):
         if any(row[name] != value for name, value in where.items()):
@@ -58,6 +60,8 @@ def read_csv_table(text: str, header: Header, source: str, where: Mapping[str, s
             if not row[name]:
                 raise InputError(f"{place}: {name} is empty")
         backend, case = row.get("backend") or BACKEND, row["case"]
+        if case.casefold() in _SUMMARY_ROWS:
+            summary_rows[backend, case].append(place)
         if "\ufffd" in backend + case:
             raise InputError(f"{place}: the name is not UTF-8 text. Save the file as UTF-8")
         for name in experiment_columns:
@@ -75,6 +79,10 @@ def read_csv_table(text: str, header: Header, source: str, where: Mapping[str, s
     if not samples:
         wanted = " and ".join(f"{name}={value}" for name, value in where.items())
         raise InputError(f"{source} has no results: " + (f"no row has {wanted}" if where else "it is only a header"))
+    # A real case of such a name has a row for each launch.
+    for (_, case), places in summary_rows.items():
+        if len(places) == 1 and len({launch for launch, _, other in samples if other != case}) > 1:
+            raise InputError(f"{places[0]}: the row {case!r} sums up the others and is no case. Delete it")
 
     ranks: dict[tuple[str, str], set[str]] = defaultdict(set)
     for (_, backend, case), by_rank in samples.items():
@@ -101,7 +109,7 @@ def _rows(text: str, header: Header, source: str) -> Iterator[tuple[str, dict[st
     try:
         for cells in reader:
             cells = [cell.strip() for cell in cells]
-            if not any(cells) or (cells[0].startswith("#") and not any(cells[1:])):
+            if not any(cells) or (cells[0].startswith(("#", "```")) and not any(cells[1:])):
                 continue
             place = f"{source}, line {header.line + reader.line_num}"
             if any(cells[width:]):

@@ -14,7 +14,7 @@ BACKEND = "nccl-tests"
 UNNAMED = "collective"
 
 _PROGRAM = re.compile(r"Collective test starting: \S{0,200}?(\w{1,40})_perf")
-_DEVICE = re.compile(rf"# {{1,8}}Rank {{1,8}}({COUNT}) .{{0,200}}\bdevice\b")
+_DEVICE = re.compile(rf"# {{1,8}}Rank {{1,8}}({COUNT}) .{{0,200}}?(\S{{1,100}}) device\b")
 _VERSION = re.compile(r"NCCL version (\d{1,3}\.\d{1,3}\.\d{1,3})")
 _VERSION_CODE = re.compile(r"nccl-library=(\d)(\d\d)(\d\d)\b")
 _FOOTER = re.compile(rf"# Out of bounds values {{0,8}}: ({COUNT})")
@@ -24,13 +24,15 @@ _ROW = re.compile(
 )
 _CELL = re.compile(rf"-?(?:{NUMBER}|inf|nan)|N/A")
 # With NCCL_DEBUG set, the library's messages land in the middle of a row, which goes on in a later line.
-_DEBUG = re.compile(r"(?:\[[-\d :.]{8,30}\] )?(?:(?<!\S)|(?=[A-Za-z]))\S{1,100}:\d{1,9}:\d{1,9} \[\d{1,3}\] .*")
+_DEBUG = re.compile(r"(\[[-\d :.]{8,30}\] )?(?<!\S)(\S{1,100}):\d{1,9}:\d{1,9} \[\d{1,3}\] ")
+_GLUED_CELL = re.compile(r"N/A|-?[\d.]*")
 
 
 @dataclass
 class _Table:
     program: str = UNNAMED
     ranks: set[str] = field(default_factory=set)
+    hosts: set[str] = field(default_factory=set)
     counts_wrong: bool = False  # old releases print the largest rounding error in that column instead
     width: int = 8  # the fewest cells after the reduction that a whole row has
     rows: int = 0
@@ -44,7 +46,7 @@ def read_nccl_tests(text: str, part: Part) -> None:
     started: Line | None = None
     for line in log_lines(text):
         _read_version(line.text, part)
-        words = _DEBUG.sub("", line.text) if " NCCL " in line.text else line.text
+        words = _without_debug(line.text, table) if " NCCL " in line.text else line.text
         if row := _ROW.search(words):
             if started:
                 break
@@ -69,6 +71,18 @@ def read_nccl_tests(text: str, part: Part) -> None:
         part.notes.append("this nccl-tests does not name its collective: keep different ones apart with --backend")
 
 
+def _without_debug(text: str, table: _Table) -> str:
+    """A message starts with a time stamp or a host name, and no space parts that from the cell before it."""
+    found = _DEBUG.search(text)
+    if not found:
+        return text
+    before, word = text[: found.start()], found[2]
+    if found[1] or not before.strip() or word in table.hosts:
+        return before
+    ends = (index for index in range(len(word)) if word[index:] in table.hosts)
+    return before + word[: next(ends, len(_GLUED_CELL.findall(word)[0]))]
+
+
 def _read_version(text: str, part: Part) -> None:
     if found := _VERSION.search(text):
         part.software["nccl"] = found[1]
@@ -88,6 +102,7 @@ def _read_comment(text: str, table: _Table, part: Part) -> _Table:
         return _Table()
     if found := _DEVICE.search(text):
         table.ranks.add(found[1])
+        table.hosts.add(found[2])
     elif "busbw" in text:
         table.counts_wrong = "#wrong" in text
         table.width = (16 if "i_min" in text else 8) + ("root" in text.split())
