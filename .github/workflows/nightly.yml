@@ -1,0 +1,68 @@
+name: Nightly
+
+on:
+  schedule:
+    - cron: "23 2 * * *"
+  workflow_dispatch:
+
+permissions: {}
+
+concurrency:
+  group: nightly
+
+jobs:
+  legs:
+    name: Legs
+    # Another branch's times must not enter the history.
+    if: github.event_name == 'schedule' || github.ref_name == github.event.repository.default_branch
+    uses: ./.github/workflows/legs.yml
+    with:
+      mode: nightly
+    permissions:
+      contents: read
+
+  record:
+    name: History and issue
+    needs: legs
+    if: ${{ !cancelled() && needs.legs.result != 'skipped' }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    permissions:
+      contents: write # to push the perf-history branch
+      issues: write # to keep the one issue
+    outputs:
+      page: ${{ steps.record.outputs.page }}
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          persist-credentials: false
+      - name: Install, while no token is in the environment
+        run: ci/python -c pass
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          pattern: ep-*
+          path: ${{ runner.temp }}/legs
+      - id: record
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: ci/flow record --legs="$RUNNER_TEMP/legs" --site="$RUNNER_TEMP/site"
+      - if: ${{ !cancelled() && steps.record.outputs.page }}
+        uses: actions/upload-pages-artifact@fc324d3547104276b827a68afc52ff2a11cc49c9 # v5.0.0
+        with:
+          path: ${{ runner.temp }}/site
+
+  publish:
+    name: Publish the page
+    needs: record
+    if: ${{ !cancelled() && needs.record.outputs.page }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    environment:
+      name: github-pages
+      url: ${{ steps.pages.outputs.page_url }}
+    permissions:
+      pages: write # to deploy
+      id-token: write # Pages checks where a deployment comes from
+    steps:
+      - id: pages
+        uses: actions/deploy-pages@cd2ce8fcbc39b97be8ca5fce6e763baed58fa128 # v5.0.0

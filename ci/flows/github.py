@@ -1,0 +1,80 @@
+"""What GitHub tells a step, and what a step tells GitHub. Outside GitHub there is no event, and outputs go nowhere."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from flows.commands import UNJUDGED, FlowError, git
+
+MAX_SUMMARY_BYTES = 1_000_000  # GitHub drops a step's summary above 1 MiB
+MAX_BODY_BYTES = 65_000  # and refuses an issue or a pull request above 65,536 characters
+_MAX_ANNOTATION = 4000
+
+
+def event() -> dict[str, Any]:
+    path = os.environ.get("GITHUB_EVENT_PATH")
+    return json.loads(Path(path).read_bytes()) if path else {}
+
+
+def base_commit() -> str | None:
+    """The commit that the change under test is built on; None for an event that proposes no change."""
+    details = event()
+    if group := details.get("merge_group"):
+        base = group["base_sha"]
+    elif request := details.get("pull_request"):
+        # The event's base can be older than the one that GitHub merged into. Others' commits would then be blamed
+        # on this change. The raw object names its parents in a shallow clone too.
+        header = git("cat-file", "commit", "HEAD").stdout.partition("\n\n")[0]
+        parents = re.findall(r"^parent (\w+)$", header, re.MULTILINE)
+        base = parents[0] if parents[1:] == [request["head"]["sha"]] else request["base"]["sha"]
+    else:
+        return None
+    if git("cat-file", "-e", f"{base}^{{commit}}", allow=range(256)).returncode:
+        depth = ["--depth=1"] if git("rev-parse", "--is-shallow-repository").stdout.strip() == "true" else []
+        if git("fetch", "--no-tags", *depth, "--", "origin", base, allow=range(256)).returncode:
+            raise FlowError(f"the base commit {base} cannot be fetched: check out with fetch-depth: 0", UNJUDGED)
+    return base
+
+
+def run_link() -> str:
+    parts = [os.environ.get(f"GITHUB_{name}") for name in ("SERVER_URL", "REPOSITORY", "RUN_ID")]
+    return "[The run]({}/{}/actions/runs/{}) has the logs and files.".format(*parts) if all(parts) else ""
+
+
+def set_output(name: str, value: object) -> None:
+    _append("GITHUB_OUTPUT", f"{name}={json.dumps(value)}\n")  # JSON keeps it on one line
+
+
+def add_summary(markdown: str) -> None:
+    _append("GITHUB_STEP_SUMMARY", clipped(markdown, MAX_SUMMARY_BYTES) + "\n")
+
+
+def annotate(level: str, message: str) -> None:
+    text = message[:_MAX_ANNOTATION].replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
+    print(f"::{level}::{text}" if os.environ.get("GITHUB_ACTIONS") else f"{level}: {message}", flush=True)
+
+
+def clipped(markdown: str, most_bytes: int) -> str:
+    """Whole lines up to the limit, with no code block left open for the text that follows."""
+    data = markdown.encode()
+    if len(data) <= most_bytes:
+        return markdown
+    kept = data[: max(most_bytes - 200, 0)].rpartition(b"\n")[0].decode()
+    fence = ""
+    for found in re.findall(r"^`{3,}$", kept, re.MULTILINE):
+        fence = found if not fence else "" if len(found) >= len(fence) else fence
+    return f"{kept}\n{fence[:100]}\n\nThe rest is in the run's files."
+
+
+def fenced(text: str) -> str:
+    """A code block, in which nothing is markup or a mention."""
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+    return f"{fence}\n{text.strip()}\n{fence}"
+
+
+def _append(variable: str, text: str) -> None:
+    if path := os.environ.get(variable):
+        with open(path, "a", encoding="utf-8") as file:
+            file.write(text)

@@ -1,0 +1,106 @@
+"""Run an ep command on a runner type's nodes, and end everything that it started."""
+
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import time
+from contextlib import suppress
+
+from flows.commands import CI, EP, FAILED, PASSED, UNJUDGED, USAGE, FlowError
+from flows.runner_types import RunnerType
+
+_LOOPBACK = ("localhost", "127.0.0.1")
+_FORWARDED = ("EP_PYTHON", "EP_VENV", "TRITON_CACHE_DIR", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
+_STRAGGLER_S = 30  # for the other nodes, once one has ended
+_STOP_S = 5  # GitHub kills a cancelled step after ten seconds
+
+
+def launch(runner: RunnerType, arguments: list[str], limit_s: float) -> int:
+    """The exit status of `ep ARGUMENTS`. `limit_s` includes the wait for the machine."""
+    env = {**os.environ, **runner.env}
+    if runner.launcher == "slurm":
+        lines = [_salloc(runner, arguments, limit_s)]
+        env |= {"EP_CI_DIR": str(CI)} | ({"EP_CI_IMAGE": runner.image} if runner.image else {})
+    elif runner.launcher == "torchrun":
+        if all(host in _LOOPBACK for host in runner.hosts):
+            env = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"} | env
+        lines = _agents(runner, arguments, env, limit_s)
+    else:
+        lines = [[*_alone(runner), *EP, *arguments]]
+
+    processes: list[subprocess.Popen[bytes]] = []
+    try:
+        for line in lines:
+            print(f"+ {shlex.join(line)}", flush=True)
+            processes.append(subprocess.Popen(line, env=env, stdin=subprocess.DEVNULL, start_new_session=True))
+        statuses = _wait(processes, limit_s)
+    finally:
+        _stop(processes)
+    if all(status == PASSED for status in statuses):
+        return PASSED
+    return next((status for status in (FAILED, USAGE) if status in statuses), UNJUDGED)
+
+
+def _alone(runner: RunnerType) -> list[str]:
+    return [str(CI / "alone")] if runner.gpus_per_node else []
+
+
+def _salloc(runner: RunnerType, arguments: list[str], limit_s: float) -> list[str]:
+    # Unlike sbatch, salloc shows the log as it is written, and gives the nodes back when the job is cancelled.
+    options = ["--job-name=ep", "--exclusive", f"--nodes={runner.nodes}", f"--time={max(round(limit_s / 60), 1)}"]
+    options += [f"--gpus-per-node={runner.gpus_per_node}"] if runner.gpus_per_node else []
+    return ["salloc", *options, *runner.slurm_options, str(CI / "slurm/step"), *arguments]
+
+
+def _agents(runner: RunnerType, arguments: list[str], env: dict[str, str], limit_s: float) -> list[list[str]]:
+    first = runner.hosts[0]
+    with socket.create_server(("", 0)) as free:
+        port = free.getsockname()[1]
+    lines = []
+    for node, host in enumerate(runner.hosts):
+        line = [str(CI / "agent"), str(node), str(runner.nodes), first, str(port), *arguments]
+        if node == 0:
+            line = [*_alone(runner), *line]
+        elif host not in _LOOPBACK:
+            settings = [f"{name}={env[name]}" for name in (*_FORWARDED, *runner.env) if name in env]
+            remote = ["env", "-C", os.getcwd(), *settings, "timeout", f"{limit_s:.0f}", *_alone(runner), *line]
+            # With a terminal, the far side gets a hang-up when ssh is ended.
+            line = ["ssh", "-tt", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30", host, shlex.join(remote)]
+        lines.append(line)
+    return lines
+
+
+def _wait(processes: list[subprocess.Popen[bytes]], limit_s: float) -> list[int | None]:
+    deadline = last = time.monotonic() + limit_s
+    while None in (statuses := [process.poll() for process in processes]) and time.monotonic() < last:
+        if any(status is not None for status in statuses):
+            last = min(last, time.monotonic() + _STRAGGLER_S)
+        time.sleep(0.05)
+    if None in statuses and last == deadline:
+        raise FlowError(f"it did not finish in {limit_s / 60:g} minutes, the wait for the machine included", UNJUDGED)
+    return statuses
+
+
+def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
+    # Whole groups: a wrapper script may end before the program that it started has cleaned up.
+    for process in processes:
+        _signal_group(process, signal.SIGTERM)
+        _signal_group(process, signal.SIGHUP if process.args[0] == "salloc" else 0)  # type: ignore[index]
+    deadline = time.monotonic() + _STOP_S
+    while time.monotonic() < deadline and any(_signal_group(process, 0) for process in processes):
+        time.sleep(0.05)
+    for process in processes:
+        _signal_group(process, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(1)
+
+
+def _signal_group(process: subprocess.Popen[bytes], number: int) -> bool:
+    process.poll()
+    try:
+        os.killpg(process.pid, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True

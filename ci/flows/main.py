@@ -1,0 +1,90 @@
+"""The commands of ci/flow."""
+
+import argparse
+import signal
+import sys
+from pathlib import Path
+
+from flows import github
+from flows.commands import UNJUDGED, USAGE, FlowError
+from flows.leg import MODES, run_leg
+from flows.nightly import record
+from flows.proposal import propose
+from flows.pull_request import approved, plan, required
+from flows.runner_types import find_type, one_machine
+
+
+def main() -> int:
+    arguments = _parser().parse_args()
+    # A cancelled job unwinds, so that what it started is ended.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, _cancelled)
+    try:
+        return arguments.act(arguments)
+    except (FlowError, OSError) as error:
+        github.annotate("error", str(error))
+        return getattr(error, "status", USAGE)
+
+
+def _cancelled(*_: object) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    sys.exit(UNJUDGED)
+
+
+def _leg(given: argparse.Namespace) -> int:
+    if bool(given.type) == bool(given.key):
+        raise FlowError("give either a runner key, which ep doctor prints, or a type from a runners file")
+    runner = find_type(given.runners, given.type) if given.type else one_machine(given.key, given.provisional == "true")
+    options = [f"--{name}={value}" for name in ("baselines", "backend", "build") if (value := getattr(given, name))]
+    options += [f"--case={pattern.strip()}" for pattern in given.cases.splitlines() if pattern.strip()]
+    return run_leg(runner, given.mode, given.out, options + given.more)
+
+
+def _parser() -> argparse.ArgumentParser:
+    # An empty value means that none was given, which is how a workflow passes an input that was left out.
+    options: dict[str, dict] = {
+        "--runners": {"type": Path, "default": Path("ci/runners.toml"), "help": "the runner matrix file"},
+        "--type": {"default": "", "help": "a runner type's name in that file"},
+        "--mode": {"choices": MODES, "default": "pr"},
+        "--key": {"default": "", "help": "this machine's runner key, in place of --type"},
+        "--provisional": {"choices": ("true", "false"), "default": "false", "help": "with --key"},
+        "--out": {"type": Path, "default": Path("ep-out"), "help": "the folder for reports"},
+        "--baselines": {"type": Path, "default": Path("perf_baselines")},
+        "--backend": {"default": ""},
+        "--build": {"default": "", "help": "the command that builds the backend"},
+        "--cases": {"default": "", "help": "patterns of cases to time, one a line"},
+        "--legs": {"type": Path, "required": True, "help": "the folder that holds the legs' files"},
+        "--site": {"type": Path, "required": True, "help": "the folder for the page"},
+        "--accept": {"default": "", "help": "the reason for accepting slower times and retiring cases"},
+        "needs": {"help": "the workflow's toJSON(needs)"},
+        "more": {"nargs": "*", "help": "after --, more options for ep suite"},
+    }
+    commands = {
+        "plan": ("list the legs", "--runners --mode --type", lambda a: plan(a.runners, a.mode, a.type)),
+        "approved": ("fail if a fork's code was not approved", "", lambda a: approved()),
+        "leg": (
+            "run the suite on one runner type",
+            "--runners --type --key --provisional --mode --out --baselines --backend --build --cases more",
+            _leg,
+        ),
+        "required": ("fail unless every job passed", "needs", lambda a: required(a.needs)),
+        "record": (
+            "store a night's runs, write the page and update the issue",
+            "--runners --legs --baselines --site",
+            lambda a: record(a.runners, a.legs, a.baselines, a.site),
+        ),
+        "propose": (
+            "open a pull request with a measured baseline",
+            "--runners --type --legs --baselines --accept",
+            lambda a: propose(a.runners, a.type, a.legs, a.baselines, a.accept),
+        ),
+    }
+    parser = argparse.ArgumentParser(prog="ci/flow", description="The steps of the GitHub workflows.")
+    choices = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (purpose, names, act) in commands.items():
+        command = choices.add_parser(name, help=purpose, description=purpose)
+        command.set_defaults(act=act)
+        for option in names.split():
+            command.add_argument(option, **options[option])
+    return parser
