@@ -1,0 +1,143 @@
+"""Time backends in fresh launches, and pool what they measured."""
+
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from ep import backends
+from ep.contract.errors import InputError, Status, UnavailableError
+from ep.perf.cases import REHEARSAL, Workload, narrow
+from ep.perf.launch import time_workload
+from ep.perf.results import Failure, Key, Measurement, Results, merge
+from ep.ranks import RankError, Ranks
+from ep.runner import software
+
+WORKLOAD_TIMEOUT_S = 600.0  # a library may compile its kernels for each shape
+MOST_FAILURES = 3  # in a row: the backend is then taken to be broken, and its other cases are not tried
+
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Where a backend's ranks run."""
+
+    placement: str
+    ranks: int
+    ranks_per_node: int | None = None
+
+
+def timed_layout(name: str, wanted: Layout, workloads: Sequence[Workload]) -> Layout:
+    """`wanted`, or the nearest layout in which backend `name` can be timed."""
+    placements = backends.require_available(name).limits.placements
+    rehearsal = all(workload.name == REHEARSAL.name for workload in workloads)
+    if wanted.placement == "cpu" and not rehearsal:
+        raise UnavailableError("timing needs a GPU; --case '*/rehearsal' tries the steps out without one")
+    if wanted.placement in placements and (wanted.placement != "processes" or rehearsal):
+        return wanted
+    if wanted.placement in ("streams", "processes"):
+        # Processes take turns on a GPU, so only one can be timed.
+        alone = next((placement for placement in ("processes", "gpus") if placement in placements), None)
+        if alone:
+            return Layout(placement=alone, ranks=1)
+    raise InputError(f"backend {name} cannot run in the {wanted.placement} placement")
+
+
+@dataclass(kw_only=True)
+class Bench:
+    """One checkout's backends. `python` starts the ranks, if this interpreter is not to."""
+
+    layouts: dict[str, Layout]
+    workloads: Sequence[Workload]
+    runner: str
+    commit: str | None
+    python: str | None = None
+    progress: Progress = lambda line: None
+    skipped: dict[Key, str] = field(default_factory=dict)
+    """Cases outside a backend's limits, and why."""
+    _failed: set[Key] = field(default_factory=set)
+    _ranks: dict[Layout, Ranks] = field(default_factory=dict)
+    _logs: str = ""
+
+    @contextmanager
+    def open(self) -> Iterator["Bench"]:
+        with tempfile.TemporaryDirectory(prefix="ep-nccl-") as self._logs:
+            try:
+                yield self
+            finally:
+                while self._ranks:
+                    self._ranks.popitem()[1].close()
+
+    def launch(self, keys: Sequence[Key] | None = None) -> Results:
+        """One fresh launch of each backend: of all cases, or of `keys`. A case that has failed is not tried again."""
+        date = datetime.now(UTC).isoformat(timespec="seconds")
+        results = Results(runner=self.runner, date=date, commit=self.commit, software=software())
+        for name, layout in self.layouts.items():
+            cases = {(name, case) for workload in self.workloads for case in workload.cases}
+            cases = cases.intersection(cases if keys is None else keys) - self._failed - self.skipped.keys()
+            if cases:
+                ranks = self._ranks_for(layout)
+                try:
+                    self._launch_backend(ranks, name, narrow(self.workloads, {case for _, case in cases}), results)
+                finally:
+                    ranks.stop()
+        self._failed |= {failure.key for failure in results.failures}
+        return results
+
+    def _ranks_for(self, layout: Layout) -> Ranks:
+        if layout not in self._ranks:
+            env = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": str(Path(self._logs) / "%p.log")}
+            self._ranks[layout] = Ranks(layout.ranks, layout.placement, env=env, python=self.python)
+        return self._ranks[layout]
+
+    def _launch_backend(self, ranks: Ranks, name: str, workloads: list[Workload], results: Results) -> None:
+        streak: list[str] = []
+        for workload in workloads:
+            if len(streak) >= MOST_FAILURES:
+                results.failures += [Failure(backend=name, case=case, message=streak[-1]) for case in workload.cases]
+                continue
+            self.progress(f"{name} {workload.name}")
+            order = name, asdict(workload), self.layouts[name].ranks_per_node
+            try:
+                answer = ranks.run(time_workload, *order, timeout_s=WORKLOAD_TIMEOUT_S)[0]
+            except RankError as error:
+                if error.status == Status.UNJUDGED:
+                    raise
+                streak.append(str(error))
+                results.failures += [Failure(backend=name, case=case, message=str(error)) for case in workload.cases]
+                continue
+            streak.clear()
+            timed = [Measurement(**values) for values in answer.get("measurements", ())]
+            results.measurements += timed
+            if timed:
+                results.modules[name] = answer["module"]
+            for case in set(workload.cases) - {measurement.case for measurement in timed}:
+                self.skipped[name, case] = answer.get("skipped", "this backend can only dispatch at this size")
+
+
+def alternate(benches: Sequence[Bench], launches: int, keys: Sequence[Key] | None = None) -> list[Results]:
+    """Each bench's pooled launches. They take turns, AB BA AB, so that a runner's drift favours neither."""
+    runs: list[list[Results]] = [[] for _ in benches]
+    for launch in range(launches):
+        for side, bench in list(enumerate(benches))[:: -1 if launch % 2 else 1]:
+            bench.progress(f"launch {launch + 1} of {launches}")
+            runs[side].append(bench.launch(keys))
+    pooled = [merge(side) for side in runs]
+    # A case that failed in any launch has no time: the others may have been fast by being wrong.
+    return [
+        replace(each, measurements=[m for m in each.measurements if m.key not in {f.key for f in each.failures}])
+        for each in pooled
+    ]
+
+
+def current_commit(directory: Path | str = ".") -> str | None:
+    """HEAD, with "-dirty" if a tracked file differs from it; None outside a repository."""
+    command = ["git", "-C", str(directory), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None

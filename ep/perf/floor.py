@@ -1,0 +1,59 @@
+"""The least time that an operation could take, from rates measured in the same launch."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from ep.perf.stopwatch import Stopwatch
+from ep.workloads.traffic import Traffic
+
+COPY_BYTES = 1 << 30
+LINK_BYTES = 256 << 20  # from each rank
+SAMPLES = 7
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Bytes a microsecond: read plus written by a copy; sent by each rank over each kind of link that there is."""
+
+    copy: float
+    scale_up: float | None
+    scale_out: float | None
+    shared_gpu: bool
+
+    def floor_us(self, traffic: Traffic) -> float:
+        busiest = traffic.busiest()
+        return max(
+            float(traffic.floor_bytes.sum() if self.shared_gpu else traffic.floor_bytes.max()) / self.copy,
+            busiest["scale_up_bytes"] / self.scale_up if self.scale_up else 0,
+            busiest["scale_out_bytes"] / self.scale_out if self.scale_out else 0,
+        )
+
+
+def measure_rates(watch: Stopwatch, ranks_per_node: int) -> Rates:
+    """Collective, on GPUs."""
+    group = watch.group
+    size = COPY_BYTES if group.rank == 0 or not group.streams else 0
+    source = torch.randint(2**62, (size // 8,), device=group.device)
+    target = torch.empty_like(source)
+    # Several copies in a sample, so that starting them is no part of the rate.
+    readings = [watch.sample(lambda: [target.copy_(source) for _ in range(4)]) for _ in range(SAMPLES)]
+    copy = 8 * COPY_BYTES / watch.median_us(readings)
+    if group.streams:
+        return Rates(copy, None, None, shared_gpu=True)
+
+    def link_rate(peers: list[int]) -> float | None:
+        if not peers:
+            return None
+        words = LINK_BYTES // 8 // len(peers)
+        splits = [words * (rank in peers) for rank in range(group.size)]
+        arguments = target[: sum(splits)], source[: sum(splits)], splits, splits, group.process_group
+        readings = [watch.sample(lambda: dist.all_to_all_single(*arguments)) for _ in range(SAMPLES)]
+        return 8 * sum(splits) / watch.median_us(readings)
+
+    others = [rank for rank in range(group.size) if rank != group.rank]
+    node, index = divmod(group.rank, ranks_per_node)
+    scale_up = link_rate([rank for rank in others if rank // ranks_per_node == node])
+    scale_out = link_rate([rank for rank in others if rank % ranks_per_node == index])
+    return Rates(copy, scale_up, scale_out, shared_gpu=False)

@@ -1,0 +1,116 @@
+"""What a rank runs in a launch. Orders and answers are plain data: a base commit may hold another version of ep."""
+
+import gc
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ep import backends
+from ep.checks.round_trip import count_nodes
+from ep.contract.config import Config
+from ep.contract.errors import UnsupportedError
+from ep.contract.group import Group
+from ep.perf.cases import REHEARSAL, Workload
+from ep.perf.fitting import fit
+from ep.perf.floor import measure_rates
+from ep.perf.results import Measurement
+from ep.perf.stopwatch import Stopwatch
+from ep.perf.timing import Rig, time_operations
+from ep.ranks import phase, state
+from ep.workloads.models import Model
+from ep.workloads.traffic import Exchange, count_routes, traffic
+
+
+def time_workload(group: Group, name: str, fields: dict[str, Any], ranks_per_node: int | None) -> dict[str, Any]:
+    """Time backend `name` on the Workload with these fields. Only rank 0 has an answer."""
+    workload = Workload(**fields | {"model": Model(**fields["model"])})
+    backend_class, kept = backends.require_available(name), state(group)
+    probe = Config(num_experts=1, top_k=1, hidden=1, max_tokens=1, ranks_per_node=ranks_per_node)
+    node_size = group.size // count_nodes(group, probe)
+    ids = group.all_gather_object(workload.expert_ids(group.size, node_size) if group.rank == 0 else None)[0]
+    try:
+        chosen = fit(backend_class, group, workload, ids, ranks_per_node)
+    except UnsupportedError as error:
+        return {"skipped": str(error)}
+    if "stopwatch" not in kept:
+        kept["stopwatch"] = Stopwatch(group)
+    watch = kept["stopwatch"]
+    if "rates" not in kept and group.device.type == "cuda" and workload.name != REHEARSAL.name:
+        phase("measuring the floor")
+        kept["rates"] = measure_rates(watch, node_size)
+
+    phase("building the backend")
+    with closing(backend_class(group, chosen.config)) as backend:
+        times_us = time_operations(Rig(watch, backend, chosen, ids), list(workload.operations))
+        facts = backend.describe() if hasattr(backend, "describe") else {}
+        watch.settle()
+        phase("close")
+    del backend
+    _release_memory(group)
+    if group.rank != 0:
+        return {}
+
+    exchange = replace(Exchange.from_config(chosen.config, exact=chosen.exact), ranks_per_node=node_size)
+    routes, measurements = count_routes(ids, exchange), []
+    for operation, time_us in times_us.items():
+        moved = [traffic(routes, exchange, way) for way in ("dispatch", "combine")]
+        moved = moved[:1] if operation.endswith("dispatch") else moved[1:] if operation.endswith("combine") else moved
+        measurement = Measurement(
+            backend=name,
+            case=f"{operation}/{workload.name}",
+            launches_us=[time_us],
+            transport="; ".join(filter(None, [facts.get("transport"), _nccl_transports()])) or None,
+            settings=chosen.settings(group.size) | {"graph": chosen.graph and operation.split("-")[0] not in _EAGER},
+        )
+        if not operation.startswith("host-"):
+            sizes: dict[str, Any] = {key: sum(way.busiest()[key] for way in moved) for key in moved[0].busiest()}
+            floor_us = sum(map(kept["rates"].floor_us, moved)) if "rates" in kept else None
+            measurement = replace(measurement, floor_us=floor_us, **sizes)
+        measurements.append(asdict(measurement))
+    return {"measurements": measurements, "module": _identify(backend_class, facts.get("module"))}
+
+
+_EAGER = ("eager", "host")
+
+
+def _release_memory(group: Group) -> None:
+    """Torch keeps freed memory for the stream that used it, so the next workload could not fit."""
+    group.barrier()
+    if group.device.type == "cuda" and (group.rank == 0 or not group.streams):
+        gc.collect()
+        torch.cuda.empty_cache()
+    group.barrier()
+
+
+def _identify(backend_class: type[Any], library_file: str | None) -> dict[str, str]:
+    """The library's path, or else the backend's, and a hash of every file that is loaded from either's package."""
+    own_file = sys.modules[backend_class.__module__].__file__ or backend_class.__module__
+    files = {name: getattr(vars(module).get("__spec__"), "origin", None) for name, module in sys.modules.copy().items() if hasattr(module, "__dict__")}  # fmt: skip
+    packages = {name.partition(".")[0] for name, file in files.items() if file and file in (own_file, library_file)}
+    loaded = [file for name, file in sorted(files.items()) if file and name.partition(".")[0] in packages]
+    return {"path": library_file or own_file, "sha256": _digest([own_file, library_file or own_file, *loaded])}
+
+
+def _digest(files: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for path in filter(Path.is_file, map(Path, files)):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _nccl_transports() -> str | None:
+    """The paths that NCCL's log says it connected this rank by."""
+    log = Path(os.environ.get("NCCL_DEBUG_FILE", "").replace("%p", str(os.getpid())))
+    if not log.is_file():
+        return None
+    paths = re.findall(r" via (\S+)", log.read_text(errors="replace"))
+    names = sorted({re.sub(r"/\d[^/]*", "", path) for path in paths})
+    return f"NCCL via {', '.join(names)}" if names else None

@@ -1,0 +1,158 @@
+"""One rank's part in timing a workload, and in checking what the timed calls left behind."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ep.checks.round_trip import RoundTrip
+from ep.contract.dispatched import Dispatched
+from ep.perf.cases import DECODE_TOKENS
+from ep.perf.fitting import Fit
+from ep.perf.stopwatch import Reading, Stopwatch, Work
+from ep.ranks import phase
+from ep.ranks.graphs import capture
+
+WARM_UPS = 3
+
+
+class Rig:
+    """A backend with fixed inputs. Its calls hold all that is timed; translation and experts lie between them."""
+
+    def __init__(self, watch: Stopwatch, backend: Any, fit: Fit, ids: np.ndarray) -> None:
+        self.watch, self.backend, self.fit = watch, backend, fit
+        self.trip = trip = RoundTrip.of_routing(watch.group, fit.config, fit.limits, ids, passthrough=fit.passthrough)
+        self._ids = trip.topk_ids.to(getattr(backend, "id_dtype", torch.int64))
+        self._options: dict[str, Any] = {} if trip.scales is None else {"scales": trip.scales}
+        if not fit.exact and fit.config.mode == "throughput":
+            self._options["exact"] = False
+        self._raw: Any = None
+        self._y: Any = None
+        self._out: Any = None
+
+    def dispatch(self) -> None:
+        self._raw = self.backend.dispatch(self.trip.x, self._ids, self.trip.topk_weights, **self._options)
+
+    def combine(self) -> None:
+        self._out = self.backend.combine(self._y, self._handle)
+
+    def round_trip(self) -> None:
+        self.dispatch()
+        self._handle = self._raw.handle
+        self.combine()
+
+    def received(self) -> Dispatched:
+        return self.backend.to_contract(self._raw) if hasattr(self.backend, "to_contract") else self._raw
+
+    def run_experts(self, captured: bool = False) -> None:
+        """Make `y` for the last dispatch; at its old address, if a graph has `captured` that."""
+        got = self.received()
+        self._handle, y = got.handle, self.trip.experts(got)
+        if self.fit.config.borrow and self.fit.limits.combine_buffer:
+            y = self._y.copy_(y) if captured else self.backend.combine_buffer(got.handle).copy_(y)
+        if hasattr(self.backend, "from_contract"):
+            y = self.backend.from_contract(y, self._raw)
+        self._y = self._y.copy_(y) if captured else y
+
+    def spoil_results(self) -> None:
+        """So that a call which writes nothing cannot pass on what an earlier one left."""
+        self.received().rows.view(torch.uint8).fill_(0xFF)
+        if self._out is not None:
+            self._out.fill_(torch.nan)
+
+    def check_dispatch(self) -> None:
+        phase("the check of dispatch")
+        self.watch.settle()
+        if hasattr(self.backend, "check"):
+            self.backend.check()
+        self.trip.check_dispatch(self.received())
+
+    def check_combine(self) -> None:
+        phase("the check of combine")
+        self.watch.settle()
+        self.trip.check_combine(self._out)
+
+
+def time_operations(rig: Rig, operations: list[str]) -> dict[str, float]:
+    """Collective. The median time of each operation, in microseconds."""
+    combines = rig.fit.combines
+    phase("the first dispatch")
+    rig.dispatch()
+    if combines:
+        phase("the first combine")
+        rig.run_experts()
+        rig.combine()
+    times_us = {}
+    for style in ("", "eager-", "host-"):
+        wanted = {name for name in ("dispatch", "combine", "round-trip") if style + name in operations}
+        found = {}
+        if wanted - {"round-trip"}:
+            found |= _time_apart(rig, style)
+        if "round-trip" in wanted and combines:
+            found["round-trip"] = _time_round_trip(rig, style)
+        times_us |= {style + name: time_us for name, time_us in found.items() if name in wanted}
+    return times_us
+
+
+def _samples(rig: Rig, graph: bool) -> int:
+    if rig.watch.group.device.type == "cpu":
+        return 2
+    return 10 if not graph else 100 if rig.fit.config.max_tokens <= DECODE_TOKENS else 25
+
+
+def _time_apart(rig: Rig, style: str) -> dict[str, float]:
+    """Dispatch and combine take turns, as in a model, and each has its own clock."""
+    watch, combines, graph = rig.watch, rig.fit.combines, rig.fit.graph and not style
+    sample: Callable[[Any], Reading] = watch.host_sample if style == "host-" else watch.sample
+    dispatch: Work = rig.dispatch
+    combine: Work = rig.combine
+    if graph:
+        phase("graph capture")
+        dispatch = capture(watch.group, rig.dispatch)[0]
+        if combines:
+            dispatch.replay()
+            rig.run_experts()
+            combine = capture(watch.group, rig.combine)[0]
+            combine.replay()
+
+    phase("timing")
+    watch.settle()
+    dispatches, combinings = [], []
+    for _ in range(_samples(rig, graph) + WARM_UPS * (watch.group.device.type == "cuda")):
+        dispatches.append(sample(dispatch))
+        if combines:
+            if not graph:
+                rig.run_experts()
+            combinings.append(sample(combine))
+    kept = slice(-_samples(rig, graph), None)
+    times_us = {"dispatch": watch.median_us(dispatches[kept])}
+
+    rig.spoil_results()
+    watch.settle()
+    sample(dispatch)
+    rig.check_dispatch()
+    if combines:
+        rig.run_experts(captured=graph)
+        watch.settle()
+        sample(combine)
+        rig.check_combine()
+        times_us["combine"] = watch.median_us(combinings[kept])
+    return times_us
+
+
+def _time_round_trip(rig: Rig, style: str) -> float:
+    """Combine follows dispatch at once, on the experts' output from before."""
+    watch, graph = rig.watch, rig.fit.graph and not style
+    work: Work = capture(watch.group, rig.round_trip)[0] if graph else rig.round_trip
+    phase("timing")
+    time_us = watch.median_us([watch.sample(work) for _ in range(WARM_UPS + _samples(rig, graph))][WARM_UPS:])
+    rig.spoil_results()
+    watch.settle()
+    watch.sample(work)
+    # Where rows arrive in any order, the old output lies in the wrong rows, so only its dispatch can be checked.
+    if rig.fit.limits.row_order == "source":
+        rig.check_combine()
+    else:
+        rig.check_dispatch()
+    return time_us
