@@ -27,7 +27,7 @@ _MUST_MATCH = ("torch", "triton", "cuda", "nccl")
 def examine_node(job: Job, *, probe: bool = True, root: Path = Path("/")) -> NodeReport:
     """This node's fitness for `job`. Call it once a node, before any rank takes a GPU.
 
-    `root` is where sys, dev, etc and opt are looked for.
+    `root` is where sys, proc, dev, etc and opt are looked for.
     """
     gpus, ports = _settled_gpus(job), read_ports(root)
     report = NodeReport(

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,7 +20,9 @@ GDA_NCCL = (2, 31, 2)
 GDA, PROXY = "5", "2"  # values of NCCL_GIN_TYPE
 
 _FOLDERS = ("opt/amazon/*/lib*", "opt/amazon/*/lib/*-linux-gnu", "usr/local/lib", "usr/lib/*-linux-gnu", "usr/lib64")
+_PEER_MAPPING = re.compile(r"PeerMappingOverride=(0x)?0*1\b")
 _INSTALL = "Install EFA installer 1.50.0 or later"
+_OVERRIDE = 'Reload the nvidia module with NVreg_RegistryDwords="PeerMappingOverride=1"'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,7 @@ class EfaStack:
     plugin: tuple[int, ...]
     plugin_has_gda: bool
     gdrcopy: bool
+    peer_mapping: bool | None  # the NVIDIA driver may map the NIC into a GPU; None if its settings are hidden
 
     def versions(self) -> dict[str, str]:
         found = {"efa": self.driver, "libfabric": self.libfabric, "aws-ofi-nccl": self.plugin}
@@ -44,6 +48,7 @@ def read_efa_stack(settings: dict[str, str], root: Path = Path("/")) -> EfaStack
     plugin = _find_library(names, root)
     # Only a build with the GPU-driven path exports version 14 of the GIN interface.
     marks = strings_in(plugin, rb"aws-ofi-nccl [\d.]+|ncclGinPlugin_v14") if plugin else set()
+    driver_settings = read_attribute(root / "proc/driver/nvidia/params")
     return EfaStack(
         # The loaded module's version: modinfo would give the one on disk.
         driver=numbers(read_attribute(root / "sys/module/efa/version")),
@@ -52,6 +57,7 @@ def read_efa_stack(settings: dict[str, str], root: Path = Path("/")) -> EfaStack
         plugin=max(map(numbers, marks), default=()),
         plugin_has_gda="ncclGinPlugin_v14" in marks,
         gdrcopy=(root / "dev/gdrdrv").exists(),
+        peer_mapping=bool(_PEER_MAPPING.search(driver_settings)) if "RegistryDwords" in driver_settings else None,
     )
 
 
@@ -93,7 +99,8 @@ def _check_gin(stack: EfaStack, settings: dict[str, str], nccl: tuple[int, ...])
     gaps = list(_gda_gaps(stack))
     for check, gap in gaps:
         message = f"{gap}, so GPUs cannot drive the NIC"
-        remedy = f"{_INSTALL}, or choose the CPU proxy with NCCL_GIN_TYPE={PROXY}"
+        fix = _OVERRIDE if check == "efa-peer-mapping" else _INSTALL
+        remedy = f"{fix}, or choose the CPU proxy with NCCL_GIN_TYPE={PROXY}"
         yield Finding("sick" if chosen == GDA else "warning", check, message, remedy)
     if nccl and nccl < GDA_NCCL and chosen != GDA:
         message = f"NCCL {dotted(nccl)} has only the slower CPU proxy for GIN on EFA"
@@ -121,3 +128,5 @@ def _gda_gaps(stack: EfaStack) -> Iterator[tuple[str, str]]:
             yield check, f"{name} is {dotted(found)}, older than {dotted(least)}"
     if not stack.plugin_has_gda and (not stack.plugin or stack.plugin >= GIN_PLUGIN):
         yield "efa-plugin", f"{stack.plugin_path} was built without GPU-initiated networking"
+    if stack.peer_mapping is False:
+        yield "efa-peer-mapping", "the NVIDIA driver was loaded without PeerMappingOverride"
