@@ -60,7 +60,7 @@ def protect(own: Store, trusted: Store) -> Stored:
             stored.new.add(key)
             if mine.accepted:
                 stored.accepted.add(key)
-        elif mine.accepted and mine.accepted != theirs.accepted and median(mine.launches_us) <= mine.accepted.to_us:
+        elif _newly_accepted(mine, theirs):
             stored.baselines[key] = mine
             stored.accepted.add(key)
         elif mine != theirs:
@@ -69,3 +69,11 @@ def protect(own: Store, trusted: Store) -> Stored:
                 f"{median(mine.launches_us):.5g} us with no acceptance, so the base branch's copy was used."
             )
     return stored
+
+
+def _newly_accepted(mine: Baseline, theirs: Baseline) -> bool:
+    """Not an acceptance that a stale branch still carries, nor launches made slower than were accepted."""
+    if mine.accepted is None or mine.accepted == theirs.accepted:
+        return False
+    stale = theirs.accepted and mine.accepted.date < theirs.accepted.date
+    return not stale and median(mine.launches_us) <= mine.accepted.to_us

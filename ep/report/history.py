@@ -9,7 +9,8 @@ _TERMINAL_FINDINGS = 30
 
 
 def history_page(history: History, title: str) -> str:
-    charts, anchors = {}, {}
+    charts = {}
+    anchors: dict[tuple[str, str, str], str] = {}
     with chart_style():
         for runner in history.runners:
             chart = Chart(runner)

@@ -156,6 +156,15 @@ class TestPullRequest:
         base = ["--base", save("base.json", timed("a", 1100), timed("b", 50))]
         assert gate(timed("a", 1122), timed("b", 50), options=base)["status"] == 1
 
+    def test_gains_nothing_from_an_acceptance_that_the_base_branch_has_replaced(self):
+        update(timed("a", 1500), options=["--accept", "stopgap"])
+        stale = json.loads(FILE.read_text())
+        stale["cases"][0]["accepted"]["date"] = "2020-01-01T00:00:00+00:00"
+        update(timed("a", 1100), options=["--case", "a", "--accept", "proper fix"])
+        commit_all()
+        FILE.write_text(json.dumps(stale))
+        assert gate(timed("a", 1500), timed("b", 50))["status"] == 1
+
     @pytest.mark.parametrize(("case", "runner"), [("c", RUNNER), ("a", "new-runner")])
     def test_adds_a_first_baseline_and_is_judged_by_it(self, case, runner):
         details = {"runner": runner, "selection": [case]}
