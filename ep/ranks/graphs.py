@@ -25,10 +25,10 @@ class Graph:
         if not self._group.streams:
             self.cuda_graph.replay()
             return
-        _join(self._group)
+        join(self._group)
         if self._group.rank == 0:
             self.cuda_graph.replay()
-        _fork(self._group)
+        fork(self._group)
 
 
 def capture(group: Group, fn: Callable[[], T]) -> tuple[Graph, T]:
@@ -59,16 +59,16 @@ def _capture_branches(group: Group, fn: Callable[[], T]) -> tuple[Graph, T]:
     cuda_graph = group.all_gather_object(torch.cuda.CUDAGraph() if group.rank == 0 else None)[0]
     if group.rank == 0:
         cuda_graph.capture_begin(capture_error_mode="relaxed")
-    events = [_fork(group)]
+    events = [fork(group)]
     result = fn()
-    events += _join(group)
+    events += join(group)
     if group.rank == 0:
         cuda_graph.capture_end()
     group.barrier()  # until the capture ends, `events` must live and no rank may use its stream
     return Graph(group, cuda_graph), result
 
 
-def _fork(group: Group) -> torch.cuda.Event:
+def fork(group: Group) -> torch.cuda.Event:
     """Make every rank's stream wait for rank 0's."""
     stream = torch.cuda.current_stream()
     event = group.all_gather_object(stream.record_event() if group.rank == 0 else None)[0]
@@ -77,7 +77,7 @@ def _fork(group: Group) -> torch.cuda.Event:
     return event
 
 
-def _join(group: Group) -> list[torch.cuda.Event]:
+def join(group: Group) -> list[torch.cuda.Event]:
     """Make rank 0's stream wait for every rank's."""
     stream = torch.cuda.current_stream()
     events = group.all_gather_object(stream.record_event() if group.rank != 0 else None)[1:]
