@@ -1,9 +1,7 @@
 """Time backends in fresh launches, and pool what they measured."""
 
 import subprocess
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -61,16 +59,10 @@ class Bench:
     """Cases outside a backend's limits, and why."""
     _failed: set[Key] = field(default_factory=set)
     _ranks: dict[Layout, Ranks] = field(default_factory=dict)
-    _logs: str = ""
 
-    @contextmanager
-    def open(self) -> Iterator["Bench"]:
-        with tempfile.TemporaryDirectory(prefix="ep-nccl-") as self._logs:
-            try:
-                yield self
-            finally:
-                while self._ranks:
-                    self._ranks.popitem()[1].close()
+    def close(self) -> None:
+        while self._ranks:
+            self._ranks.popitem()[1].close()
 
     def launch(self, keys: Sequence[Key] | None = None) -> Results:
         """One fresh launch of each backend: of all cases, or of `keys`. A case that has failed is not tried again."""
@@ -90,8 +82,7 @@ class Bench:
 
     def _ranks_for(self, layout: Layout) -> Ranks:
         if layout not in self._ranks:
-            env = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": str(Path(self._logs) / "%p.log")}
-            self._ranks[layout] = Ranks(layout.ranks, layout.placement, env=env, python=self.python)
+            self._ranks[layout] = Ranks(layout.ranks, layout.placement, python=self.python)
         return self._ranks[layout]
 
     def _launch_backend(self, ranks: Ranks, name: str, workloads: list[Workload], results: Results) -> None:

@@ -5,11 +5,13 @@ import hashlib
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import IO, Any
 
 import torch
 
@@ -42,6 +44,7 @@ def time_workload(group: Group, name: str, fields: dict[str, Any], ranks_per_nod
         return {"skipped": str(error)}
     if "stopwatch" not in kept:
         kept["stopwatch"] = Stopwatch(group)
+        kept["log"] = _start_nccl_log() if group.device.type == "cuda" and not group.streams else None
     watch = kept["stopwatch"]
     if "rates" not in kept and group.device.type == "cuda" and workload.name != REHEARSAL.name:
         phase("measuring the floor")
@@ -67,8 +70,8 @@ def time_workload(group: Group, name: str, fields: dict[str, Any], ranks_per_nod
             backend=name,
             case=f"{operation}/{workload.name}",
             launches_us=[time_us],
-            transport="; ".join(filter(None, [facts.get("transport"), _nccl_transports()])) or None,
-            settings=chosen.settings(group.size) | {"graph": chosen.graph and operation.split("-")[0] not in _EAGER},
+            transport="; ".join(filter(None, [facts.get("transport"), _nccl_transports(kept["log"])])) or None,
+            settings=chosen.settings(group.size) | {"graph": chosen.graph and not operation.startswith(("eager", "host"))},
         )
         if not operation.startswith("host-"):
             sizes: dict[str, Any] = {key: sum(way.busiest()[key] for way in moved) for key in moved[0].busiest()}
@@ -76,9 +79,6 @@ def time_workload(group: Group, name: str, fields: dict[str, Any], ranks_per_nod
             measurement = replace(measurement, floor_us=floor_us, **sizes)
         measurements.append(asdict(measurement))
     return {"measurements": measurements, "module": _identify(backend_class, facts.get("module"))}
-
-
-_EAGER = ("eager", "host")
 
 
 def _release_memory(group: Group) -> None:
@@ -93,9 +93,10 @@ def _release_memory(group: Group) -> None:
 def _identify(backend_class: type[Any], library_file: str | None) -> dict[str, str]:
     """The library's path, or else the backend's, and a hash of every file that is loaded from either's package."""
     own_file = sys.modules[backend_class.__module__].__file__ or backend_class.__module__
-    files = {name: getattr(vars(module).get("__spec__"), "origin", None) for name, module in sys.modules.copy().items() if hasattr(module, "__dict__")}  # fmt: skip
+    modules = sorted((name, module) for name, module in sys.modules.copy().items() if isinstance(module, ModuleType))
+    files = {name: vars(module).get("__file__") for name, module in modules}
     packages = {name.partition(".")[0] for name, file in files.items() if file and file in (own_file, library_file)}
-    loaded = [file for name, file in sorted(files.items()) if file and name.partition(".")[0] in packages]
+    loaded = [file for name, file in files.items() if file and name.partition(".")[0] in packages]
     return {"path": library_file or own_file, "sha256": _digest([own_file, library_file or own_file, *loaded])}
 
 
@@ -106,11 +107,20 @@ def _digest(files: Iterable[str]) -> str:
     return digest.hexdigest()
 
 
-def _nccl_transports() -> str | None:
-    """The paths that NCCL's log says it connected this rank by."""
-    log = Path(os.environ.get("NCCL_DEBUG_FILE", "").replace("%p", str(os.getpid())))
-    if not log.is_file():
+def _start_nccl_log() -> IO[bytes] | None:
+    """Have NCCL log its connections to a file, unless the user is collecting that log. It must not have started."""
+    if "NCCL_DEBUG_FILE" in os.environ or os.environ.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE"):
         return None
-    paths = re.findall(r" via (\S+)", log.read_text(errors="replace"))
+    log = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the launch)
+    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=f"/proc/{os.getpid()}/fd/{log.fileno()}")
+    return log
+
+
+def _nccl_transports(log: IO[bytes] | None) -> str | None:
+    """The paths by which NCCL says that it connected this rank, without their device numbers."""
+    if log is None:
+        return None
+    log.seek(0)
+    paths = re.findall(r"Channel .* via (\S+)", log.read().decode(errors="replace"))
     names = sorted({re.sub(r"/\d[^/]*", "", path) for path in paths})
     return f"NCCL via {', '.join(names)}" if names else None
