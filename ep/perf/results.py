@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from ep.contract.errors import InputError
@@ -137,6 +138,7 @@ def merge(runs: Sequence[Results]) -> Results:
     if len(runners) > 1:
         raise InputError(f"results of different runners cannot be pooled: {', '.join(runners)}")
     pooled: dict[Key, Measurement] = {}
+    floors_us: dict[Key, list[float]] = {}
     for run in runs:
         for measurement in run.measurements:
             earlier = pooled.get(measurement.key)
@@ -147,6 +149,10 @@ def merge(runs: Sequence[Results]) -> Results:
                 )
             launches_us = [*(earlier.launches_us if earlier else ()), *measurement.launches_us]
             pooled[measurement.key] = replace(measurement, launches_us=launches_us)
+            if measurement.floor_us:
+                floors_us.setdefault(measurement.key, []).append(measurement.floor_us)
+    for key, floors in floors_us.items():
+        pooled[key].floor_us = median(floors)  # one slow launch's floor would put the blame on the runner
     whole = any(run.selection is None for run in runs)
     return Results(
         runner=runners[0],

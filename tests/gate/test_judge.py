@@ -3,7 +3,7 @@ import pytest
 from ep.contract.errors import InputError, Status
 from ep.perf.compare import Outcome
 from ep.perf.gate import ROUNDS, judge, settle
-from ep.perf.results import Failure
+from ep.perf.results import Failure, merge
 from ep.perf.verdict import Cause
 from tests.gate.support import run, steady, stored, timed
 
@@ -68,6 +68,11 @@ def test_a_slower_copy_rate_blames_the_runner():
     baselines = stored(timed("a", 1000, floor_us=900))
     assert summary(judge(run(timed("a", 1100, floor_us=990)), baselines)) == SLOWER_RUNNER
     assert summary(judge(run(timed("a", 1100, floor_us=900)), baselines)) == SLOWER_CODE
+
+
+def test_one_launchs_slow_copy_does_not_blame_the_runner():
+    pooled = merge([run(timed("a", [1100.0], floor_us=floor_us)) for floor_us in (900, 901, 1500)])
+    assert summary(judge(pooled, stored(timed("a", 1000, floor_us=900)))) == SLOWER_CODE
 
 
 @pytest.mark.parametrize("time_us", [1000, 2000])
