@@ -7,6 +7,8 @@ from ep.perf.results import Measurement
 
 _BYTE_FIELDS = ("scale_out_bytes", "scale_up_bytes", "wire_bytes", "logical_bytes")  # slowest link first
 _SAME_BYTES = 0.002
+# Settings that say what the work is. The others, such as num_sms, say how the code does it.
+_SHAPE = ("ranks", "ranks_per_node", "max_tokens", "hidden", "num_experts", "top_k", "dtype", "layout")
 
 
 def software_changes(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str]:
@@ -24,6 +26,11 @@ def case_changes(reference: Measurement, measurement: Measurement) -> list[str]:
     if reference.transport and measurement.transport and reference.transport != measurement.transport:
         changes.insert(0, f"transport {reference.transport} -> {measurement.transport}")
     return changes
+
+
+def shape_changes(reference: Measurement, measurement: Measurement) -> list[str]:
+    before, after = reference.settings, measurement.settings
+    return list(_changed(before, after, [name for name in _SHAPE if name in before and name in after]).values())
 
 
 def explain_slowdown(reference: Measurement, measurement: Measurement, change_percent: float) -> str:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from ep.contract.errors import InputError
 from ep.perf.baselines import Baseline
 from ep.perf.compare import MIN_LAUNCHES, Comparison, Outcome, compare, significance
-from ep.perf.differences import case_changes, explain_slowdown, floor_change_percent, software_changes
+from ep.perf.differences import case_changes, explain_slowdown, floor_change_percent, shape_changes, software_changes
 from ep.perf.references import Stored
 from ep.perf.results import Key, Measurement, Results, merge
 from ep.perf.tolerances import Tolerances, matches
-from ep.perf.verdict import CaseVerdict, Cause, Verdict
+from ep.perf.verdict import RESHAPED, CaseVerdict, Cause, Verdict
 
 ROUNDS = 3
 _FINE = (Outcome.PASS, Outcome.IMPROVED)
@@ -165,6 +165,11 @@ class _Run:
             elif earlier and (path := self._shared_module(key[0])):
                 reason = f"Base and candidate loaded the same module, {path}. Build each side in its own worktree."
                 _overrule(verdict, Outcome.INCONCLUSIVE, Cause.SETUP, reason)
+        if shapes := [text for each in (baseline, earlier) if each for text in shape_changes(each, measurement)]:
+            reason = f"The reference timed other work: {', '.join(dict.fromkeys(shapes))}."
+            _overrule(verdict, Outcome.NO_BASELINE, Cause.SETUP, reason)
+            verdict.labels.append(RESHAPED)
+            verdict.against = verdict.base = verdict.stored = None
         if self.sick:
             _overrule(verdict, Outcome.INCONCLUSIVE, Cause.RUNNER, "The runner was not fit to time.")
             verdict.against = verdict.base = verdict.stored = None

@@ -8,6 +8,7 @@ from ep.contract.errors import Status
 from ep.perf.compare import Comparison, Outcome
 from ep.perf.results import Key, Measurement
 
+RESHAPED = "other shape"
 _RANK = {outcome: rank for rank, outcome in enumerate(Outcome)}
 
 
@@ -25,7 +26,7 @@ class CaseVerdict:
     outcome: Outcome
     cause: Cause | None = None  # None if it passed
     reason: str = ""
-    labels: list[str] = field(default_factory=list)  # new, accepted, software changed
+    labels: list[str] = field(default_factory=list)  # new, accepted, software changed, other shape
     changes: list[str] = field(default_factory=list)  # what else differs from the reference
     against: str | None = None  # "base" or "stored": the reference that decided
     base: Comparison | None = None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ep.contract.errors import Status
 from ep.perf.compare import Outcome
-from ep.perf.verdict import CaseVerdict, Cause, Verdict
+from ep.perf.verdict import RESHAPED, CaseVerdict, Cause, Verdict
 from ep.report.text import figure, one_line, quoted_lines
 
 JSON_FORMAT = "ep-verdict"
@@ -181,7 +181,10 @@ def _commands(worst: CaseVerdict, cases: list[CaseVerdict], paths: Paths) -> dic
         found["Retire"] = [*update, "--prune", "--accept", "say why"]
     elif worst.outcome == Outcome.NO_BASELINE:
         fresh = [case for case in cases if case.outcome == Outcome.NO_BASELINE]
-        found["Record"] = [*update, *_case_options(fresh, len(fresh) == len(cases))]
+        if any(RESHAPED in case.labels for case in fresh):  # these replace baselines, which takes a reason
+            found["Record"] = [*update, *_case_options(fresh, False), "--accept", "say why"]
+        else:
+            found["Record"] = [*update, *_case_options(fresh, len(fresh) == len(cases))]
     lines = {"Rerun": _rerun(worst, paths)} | {label: shlex.join(words) for label, words in found.items()}
     return {label: one_line(line) for label, line in lines.items()}
 

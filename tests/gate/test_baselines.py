@@ -175,6 +175,17 @@ class TestPullRequest:
         assert (verdict["status"], verdict["cases"][0]["labels"]) == (0, ["new"])
         assert gate(timed(case, 2200), **details)["status"] == 1
 
+    @pytest.mark.parametrize(("ranks", "time_us"), [(2, 250), (16, 2000)])
+    def test_changes_a_cases_shape_only_on_the_record(self, ranks, time_us):
+        update(timed("a", 1000, settings={"ranks": 8}))
+        commit_all()
+        reshaped = timed("a", time_us, settings={"ranks": ranks}), timed("b", 50)
+        verdict = gate(*reshaped)
+        assert (verdict["status"], verdict["counts"]) == (3, {"no baseline": 1, "pass": 1})
+        assert f"ranks 8 -> {ranks}" in verdict["summary"]
+        follow(verdict, "record")
+        assert gate(*reshaped)["status"] == 0
+
     def test_renames_a_case_only_on_the_record(self):
         renamed = timed("renamed", 1500), timed("b", 50)
         update(*renamed)

@@ -14,6 +14,7 @@ from ep.perf.history.store import add_run
 from ep.perf.results import Measurement, Results, write_results
 
 NIGHTS = 365
+SETTINGS = {f"option_{index}": index for index in range(16)}  # about as many as ep bench records
 
 
 def main(folder: Path, cases: int) -> None:
@@ -35,7 +36,7 @@ def main(folder: Path, cases: int) -> None:
                     launches_us=(level_us * random.normal(1, 0.001, 5)).round(3).tolist(),
                     logical_bytes=int(size),
                     transport="nvlink",
-                    settings={"ranks": 8, "tokens": 4096, "hidden": 7168, "experts": 256, "top_k": 8, "fp8": False},
+                    settings=SETTINGS,
                 )
             )
         run = Results(
