@@ -67,6 +67,12 @@ def still_open(resource: Any) -> Any:
     return resource
 
 
+def require_room(config: Config, x: torch.Tensor) -> None:
+    """For libraries whose caller sizes the results, and so is the one who must keep to that size."""
+    if len(x) > config.max_tokens:
+        raise InputError(f"x has {len(x)} tokens, but max_tokens is {config.max_tokens}")
+
+
 def require_scales(config: Config, scales: torch.Tensor | None) -> None:
     """For libraries that carry FP8 but do not make it, and would send an unquantised `x` without complaint."""
     if config.fp8 and scales is None:

@@ -14,6 +14,7 @@ from ep.backends.adapting import (
     admit,
     expert_of_rows,
     has_rdma_nic,
+    require_room,
     require_scales,
     still_open,
     take_rows,
@@ -146,6 +147,7 @@ class DeepEPV1(_Base):
     ) -> Received:
         buffer, config = still_open(self.buffer), self.config
         require_scales(config, scales)
+        require_room(config, x)
         payload = x if scales is None else (x, scales)
         if handle is not None:  # only the rows travel again
             rows = buffer.dispatch(payload, handle=handle.route, config=self.tunings[0])[0]

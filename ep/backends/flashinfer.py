@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from ep.backends.adapting import RuledLimits, admit, require_scales, still_open, take_rows, why_missing
+from ep.backends.adapting import RuledLimits, admit, require_room, require_scales, still_open, take_rows, why_missing
 from ep.contract.config import Config
 from ep.contract.dispatched import Dispatched
-from ep.contract.errors import InputError, StateError, UnsupportedError
+from ep.contract.errors import StateError, UnsupportedError
 from ep.contract.experts import local_experts
 from ep.contract.group import Group
 from ep.contract.limits import Limits
@@ -21,8 +21,8 @@ from ep.contract.limits import Limits
 TOP_KS = (1, 2, 4, 6, 8, 10, 12, 14, 16, 18, 22)
 _CROWDED = "more tokens on all ranks than SMs on the GPU they share, because every block of its combine spins"
 
-# A mapped workspace's tensor owns the DLPack record that torch reads when its last view goes. These hold no GPU memory.
-_mapped_tensors: list[torch.Tensor] = []
+# A mapped tensor's attributes own the DLPack record that torch reads when its last view goes, maybe after close().
+_dlpack_records: list[dict[str, Any]] = []
 
 
 def _crowded(config: Config, ranks: int) -> bool:
@@ -123,8 +123,7 @@ class FlashInfer:
     ) -> Received:
         workspace, group, config = still_open(self.workspace), self.group, self.config
         require_scales(config, scales)
-        if len(x) > config.max_tokens:  # the library leaves this to its caller, who passes both numbers
-            raise InputError(f"x has {len(x)} tokens, but max_tokens is {config.max_tokens}")
+        require_room(config, x)
         ids = topk_ids.to(self.id_dtype)
         sent = {"rows": x, "ids": ids, "weights": topk_weights}
         if scales is not None:
@@ -227,8 +226,9 @@ class FlashInfer:
         MnnvlMemory.comm = TorchDistBackend(self.group.process_group)
         ranks = self.group.size
         self.memory = MnnvlMemory(Mapping(ranks, self.group.rank, tp_size=ranks, moe_ep_size=ranks), size)
-        _mapped_tensors.append(self.memory.as_torch_strided_tensor(torch.uint8))
-        return _mapped_tensors[-1]
+        workspace = self.memory.as_torch_strided_tensor(torch.uint8)
+        _dlpack_records.append(dict(vars(workspace)))
+        return workspace
 
     def _combine_region(self, got: Received) -> torch.Tensor:
         config = self.config
