@@ -28,7 +28,11 @@ _OUTPUT_TAIL_BYTES = 4000
 class Crew:
     """A fork server and its current workers."""
 
-    def __init__(self, env: Mapping[str, str], python: str | None, cwd: str | None) -> None:
+    def __init__(
+        self, env: Mapping[str, str], python: str | None, cwd: str | None, share: range | None = None, gpu: int = 0
+    ) -> None:
+        """`share` is the ranks that this crew keeps, if not all; the first of them gets GPU number `gpu`."""
+        self._share, self._gpu = share, gpu
         self._folder = Path(tempfile.mkdtemp(prefix="ep-ranks-"))
         self._round = self._folder
         self._connections: dict[int, Connection] = {}
@@ -60,7 +64,9 @@ class Crew:
         self._server_output = (self._folder / "server.output").open(errors="replace")
 
     def start(self, order: dict[str, Any]) -> None:
-        """Fork fresh workers for `order["local_ranks"]`."""
+        """Fork fresh workers for this crew's share of `order["size"]` ranks."""
+        ranks = [rank for rank in self._share or range(order["size"]) if rank < order["size"]]
+        order = order | {"local_ranks": ranks, "first_gpu": self._gpu}
         self._round = Path(tempfile.mkdtemp(dir=self._folder)) if self._folder.exists() else self._folder
         pipes = {rank: Pipe() for rank in order["local_ranks"]}
         self._connections = {rank: ours for rank, (ours, _) in pipes.items()}
@@ -78,6 +84,8 @@ class Crew:
 
     def poll(self, timeout_s: float) -> list[Reply]:
         """The replies that have come, after waiting up to `timeout_s` for the first."""
+        if not self._busy:
+            return []
         ready = wait([self._connections[rank] for rank in self._busy], timeout_s)
         replies = []
         for rank in sorted(self._busy):
@@ -88,6 +96,10 @@ class Crew:
                 except (EOFError, OSError):
                     replies.append(Reply(rank, crash=self._ask({"do": "ending", "pid": self._pids[rank]})))
         return replies
+
+    def marks(self) -> int:
+        """A number that changes while any rank makes progress."""
+        return sum(read_board(self._round / f"{rank}.phase")[1] for rank in self._pids)
 
     def inspect(self) -> dict[int, Sighting]:
         """Where each rank is. Those still running are made to dump their stacks."""
@@ -162,3 +174,19 @@ class Crew:
         dump = self._read(rank, "stacks").decode(errors="replace")
         found = re.search(rf"^(Current t|T)hread 0x0*{thread:x} .*\n(  .*\n)+", dump, re.MULTILINE)
         return found[0] if found else ""
+
+
+def worker_environment(placement: str, cpu: bool, one_host: bool) -> dict[str, str]:
+    """The user's environment, over our defaults and under what the placement cannot do without."""
+    defaults = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    if one_host and sys.platform == "linux":
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if cpu:
+        return (
+            defaults | dict(os.environ) | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        )
+    defaults["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"
+    if placement == "processes":
+        defaults["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    needed = {"TRITON_INTERPRET": "0"} | ({"CUDA_DEVICE_MAX_CONNECTIONS": "32"} if placement == "streams" else {})
+    return defaults | dict(os.environ) | needed

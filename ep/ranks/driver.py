@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
@@ -10,12 +9,15 @@ from typing import Any, Self, TypeVar
 from ep.contract.errors import InputError, StateError
 from ep.ranks.blame import blame
 from ep.ranks.calls import Reply, pack_call
-from ep.ranks.crew import START_TIMEOUT_S, Crew
+from ep.ranks.crew import START_TIMEOUT_S, Crew, worker_environment
 from ep.ranks.forkserver import MAX_RANKS
+from ep.ranks.job import current_job
+from ep.ranks.joint_crew import JointCrew
 
 T = TypeVar("T")
 
 _MOST_RANKS = {"cpu": MAX_RANKS, "processes": MAX_RANKS, "streams": 32, "gpus": MAX_RANKS}
+_LOOK_S = 0.5  # between looks at the ranks' phases
 _GRACE_S = 0.25  # after one rank fails, for the others to say whether they saw the cause or only its effect
 
 
@@ -24,6 +26,7 @@ class Ranks:
 
     `env` adds to the workers' environment. `python` and `cwd` start them from another installation or checkout.
     `cpu_threads` gives "streams" its threads without a GPU, which exercises host logic alone.
+    Inside `run_job`, the ranks are shared out over the job's processes in equal blocks.
     """
 
     def __init__(
@@ -38,34 +41,41 @@ class Ranks:
     ) -> None:
         if placement not in _MOST_RANKS:
             raise InputError(f"the placement must be one of {', '.join(_MOST_RANKS)}, not {placement!r}")
-        if type(size) is not int or not 1 <= size <= _MOST_RANKS[placement]:
-            raise InputError(f"the {placement} placement takes 1 to {_MOST_RANKS[placement]} ranks, not {size!r}")
+        _check_size(size, placement)
         self.size, self.placement = size, placement
         self.starts = 0
         """How often workers have been started. When it changes, whatever they kept is gone."""
         self._cpu = placement == "cpu" or cpu_threads
         self._own_code = python is None and cwd is None
         self._running = False
-        environment = worker_environment(placement, self._cpu, one_host=True) | dict(env or {})
-        self._crew: Crew | None = Crew(environment, python and os.fspath(python), cwd and os.fspath(cwd))
+        self._job = current_job()
+        home = python and os.fspath(python), cwd and os.fspath(cwd)
+        self._crew: Crew | JointCrew | None
+        if self._job is None:
+            self._crew = Crew(worker_environment(placement, self._cpu, one_host=True) | dict(env or {}), *home)
+        elif placement == "streams":
+            raise InputError("ranks that are streams are one process, so a launcher cannot start them")
+        else:
+            self._crew = JointCrew(self._job, size, placement, self._cpu, dict(env or {}), *home)
+        self._first_size = size
 
-    def run(self, fn: Callable[..., T], *args: Any, timeout_s: float = 120.0) -> list[T]:
+    def run(self, fn: Callable[..., T], *args: Any, timeout_s: float = 120.0, per_phase: bool = False) -> list[T]:
         """Call `fn(group, *args)` on every rank, and return the results in rank order.
 
         `fn` must be defined at the top of a module. If a rank raises, crashes or takes over `timeout_s`,
-        all are stopped and RankError names it; the next call gets fresh ranks.
+        all are stopped and RankError names it; the next call gets fresh ranks. With `per_phase`, the time
+        starts again whenever a rank marks a phase.
         """
         call = pack_call(fn, args, with_file=self._own_code)
         self.start()
-        return self._call(call, timeout_s)
+        return self._call(call, timeout_s, per_phase)
 
     def start(self) -> None:
         """Have workers running. `run` does this itself, outside its time limit."""
         if self._crew is None:
             raise StateError("these ranks are closed")
         if not self._running:
-            order = {"size": self.size, "placement": self.placement, "cpu": self._cpu}
-            self._crew.start(order | {"local_ranks": list(range(self.size)), "first_gpu": 0, "store": None})
+            self._crew.start({"size": self.size, "placement": self.placement, "cpu": self._cpu, "store": None})
             self._running = True
             self.starts += 1
             self._call(pack_call(_ready, (), with_file=False), START_TIMEOUT_S)
@@ -75,6 +85,19 @@ class Ranks:
         self._running = False
         if self._crew:
             self._crew.stop()
+
+    def most(self, gpus: int) -> int:
+        """The largest size that these ranks can have, on a machine with this many GPUs."""
+        if self._job:
+            return self._first_size
+        return gpus if self.placement == "gpus" else _MOST_RANKS[self.placement]
+
+    def resize(self, size: int) -> None:
+        """Have `size` ranks from the next call on. They are fresh, but torch is not imported again."""
+        if size != self.size:
+            _check_size(size, self.placement)
+            self.stop()
+            self.size = size
 
     def close(self) -> None:
         crew, self._crew = self._crew, None
@@ -87,18 +110,23 @@ class Ranks:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, call: bytes, timeout_s: float) -> list[Any]:
+    def _call(self, call: bytes, timeout_s: float, per_phase: bool = False) -> list[Any]:
         assert self._crew
         began = time.monotonic()
         deadline = began + timeout_s
         replies: dict[int, Reply] = {}
+        marks = 0
         try:
             self._crew.send(call)
             while len(replies) < self.size and (left_s := deadline - time.monotonic()) > 0:
-                for reply in self._crew.poll(left_s):
+                arrived = self._crew.poll(min(left_s, _LOOK_S))
+                for reply in arrived:
                     replies[reply.rank] = reply
                     if reply.value is None:
-                        deadline = min(deadline, time.monotonic() + _GRACE_S)
+                        per_phase, deadline = False, min(deadline, time.monotonic() + _GRACE_S)
+                if per_phase and not arrived and marks != (marks := self._crew.marks()):
+                    began = time.monotonic()
+                    deadline = began + timeout_s
             self._crew.show_output()
             values = [replies[rank].value for rank in sorted(replies)]
             if len(values) < self.size or None in values:
@@ -110,20 +138,9 @@ class Ranks:
         return [pickle.loads(value) for value in values if value is not None]
 
 
-def worker_environment(placement: str, cpu: bool, one_host: bool) -> dict[str, str]:
-    """The user's environment, over our defaults and under what the placement cannot do without."""
-    defaults = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
-    if one_host and sys.platform == "linux":
-        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    if cpu:
-        return (
-            defaults | dict(os.environ) | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-        )
-    defaults["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"
-    if placement == "processes":
-        defaults["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
-    needed = {"TRITON_INTERPRET": "0"} | ({"CUDA_DEVICE_MAX_CONNECTIONS": "32"} if placement == "streams" else {})
-    return defaults | dict(os.environ) | needed
+def _check_size(size: int, placement: str) -> None:
+    if type(size) is not int or not 1 <= size <= _MOST_RANKS[placement]:
+        raise InputError(f"the {placement} placement takes 1 to {_MOST_RANKS[placement]} ranks, not {size!r}")
 
 
 def _ready(group: Any) -> None:

@@ -79,7 +79,10 @@ def _device(order: dict[str, Any], rank: int) -> torch.device:
     if order["cpu"]:
         return torch.device("cpu")
     index = order["local_ranks"].index(rank) + order["first_gpu"] if order["placement"] == "gpus" else 0
-    if index >= (found := torch.cuda.device_count()):
+    found = torch.cuda.device_count()
+    if found == 1 and order["store"] and len(order["local_ranks"]) == 1:
+        index = 0  # Slurm can show each task only its own GPU
+    if index >= found:
         raise UnavailableError(f"the {order['placement']} placement needs GPU {index}, but torch sees {found} GPUs")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)

@@ -1,0 +1,49 @@
+"""Every check of a run, in the order in which they run."""
+
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+
+from ep.checks.case import Case, read_case
+from ep.checks.design import TIERS, Check, Designer, in_variants
+from ep.checks.named import EDGES
+from ep.checks.refusals import ABSENCES, REFUSALS
+from ep.checks.scale import LARGE, OTHER_RANKS, recorded
+from ep.checks.settings import Settings
+from ep.checks.strategies import PROPERTIES
+from ep.checks.sweeps import LONG_RUNS, SWEEPS
+from ep.contract.errors import InputError
+from ep.workloads.routing import read_routing
+
+SHIPPED_CASES = Path(__file__).parent / "regressions"
+
+
+def saved_check(path: Path, folder: str = "saved") -> Check:
+    saved = read_case(path)
+    return Check(name=f"{folder}/{path.stem}", cases=partial(_just, saved.case), attempts=saved.attempts)
+
+
+def _just(case: Case, _: Designer) -> list[Case]:
+    return [case]
+
+
+def every_check(settings: Settings) -> list[Check]:
+    checks = [saved_check(path) for path in sorted(settings.regressions.glob("*.json"))] if settings.regressions else []
+    checks += [saved_check(path, "shipped") for path in sorted(SHIPPED_CASES.glob("*.json"))]
+    checks += EDGES
+    if settings.routing:
+        checks += in_variants("routing-file", partial(recorded, read_routing(settings.routing)), "pr")
+    return [*checks, *REFUSALS, *PROPERTIES, *LONG_RUNS, *SWEEPS, *LARGE, *ABSENCES, *OTHER_RANKS]
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A pattern is a glob of the whole name, or of its leading parts."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*")
+
+
+def chosen_checks(settings: Settings) -> list[Check]:
+    checks = [check for check in every_check(settings) if TIERS.index(check.tier) <= TIERS.index(settings.tier)]
+    for pattern in settings.only:
+        if not any(matches(check.name, pattern) for check in checks):
+            raise InputError(f"no check of the {settings.tier} tier matches {pattern!r}; `ep check --list` names them")
+    return [check for check in checks if not settings.only or any(matches(check.name, p) for p in settings.only)]

@@ -1,0 +1,65 @@
+"""The known-faults file: open bugs that a team has accepted for now, each with its reason."""
+
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from ep.backends import absolute
+from ep.checks.catalog import every_check, matches
+from ep.checks.edges import EDGE_NAMES
+from ep.checks.settings import Settings, read_toml
+from ep.contract.errors import InputError
+from ep.contract.stored import decode
+
+VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownFault:
+    check: str  # a name, its leading parts, or a glob
+    reason: str
+    backend: str | None = None  # default: whichever is checked
+    placement: str | None = None
+    message: str = ""  # a failure without this text is another fault
+    avoid: tuple[str, ...] = ()  # edges that the other checks leave out
+
+
+def read_known_faults(settings: Settings) -> list[KnownFault]:
+    """The entries that apply to this backend and placement."""
+    if (path := settings.known_faults) is None:
+        return []
+    document = read_toml(path)
+    version, entries = document.pop("version", 1), document.pop("fault", [])
+    if type(version) is not int or not 1 <= version <= VERSION:
+        raise InputError(f"{path} is of version {version!r}, and this ep reads up to {VERSION}")
+    if document or not isinstance(entries, list):
+        raise InputError(f"{path}: each entry starts with [[fault]], but found {next(iter(document), '[fault]')!r}")
+    names = [check.name for check in every_check(settings)]
+    faults = [_entry(entry, f"{path}, fault {number}", names) for number, entry in enumerate(entries, 1)]
+    return [fault for fault in faults if _applies(fault, settings, path.parent)]
+
+
+def _entry(entry: object, source: str, names: list[str]) -> KnownFault:
+    keys = [field.name for field in fields(KnownFault)]
+    if not isinstance(entry, dict) or (unknown := entry.keys() - keys):
+        found = repr(min(unknown)) if isinstance(entry, dict) else "no table"
+        raise InputError(f"{source}: the keys are {', '.join(keys)}, but found {found}")
+    try:
+        fault = decode(KnownFault, entry, source)
+    except TypeError:  # TOML has dates, which JSON cannot show
+        raise InputError(f"{source}: a date must be in quotes") from None
+    if not fault.reason.strip():
+        raise InputError(f"{source}: the reason is empty")
+    if not any(matches(name, fault.check) for name in (*names, "routing-file/*")):
+        raise InputError(f"{source}: no check matches {fault.check!r}; `ep check --list --tier nightly` names them")
+    if strange := set(fault.avoid) - EDGE_NAMES:
+        raise InputError(f"{source}: {min(strange)!r} is not an edge. They are: {', '.join(sorted(EDGE_NAMES))}")
+    return fault
+
+
+def _applies(fault: KnownFault, settings: Settings, folder: Path) -> bool:
+    backend = fault.backend or "*"
+    if backend.rpartition(":")[0].endswith(".py"):
+        backend = absolute(str(folder / backend))
+    same = backend == settings.backend or fnmatchcase(settings.backend, backend)
+    return same and fault.placement in (None, settings.placement)

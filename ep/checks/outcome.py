@@ -1,0 +1,67 @@
+"""How each check ended, and the whole run's report."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from ep.checks.edges import KINDS
+from ep.checks.settings import Settings
+from ep.contract.errors import Status
+
+FORMAT, VERSION = "ep-check", 1
+
+
+@dataclass(kw_only=True)
+class Outcome:
+    name: str
+    state: Literal["passed", "failed", "skipped", "known"] = "passed"
+    message: str = ""  # the failure, or why the check was skipped
+    detail: str = ""  # a traceback or a stack
+    case_file: Path | None = None
+    cases: int = 0
+    refused: int = 0  # of those cases
+    trips: int = 0
+    time_s: float = 0.0
+    notes: list[str] = field(default_factory=list)  # what it left out, and why
+    edges: Counter[str] = field(default_factory=Counter)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+@dataclass(kw_only=True)
+class Report:
+    settings: Settings
+    outcomes: list[Outcome] = field(default_factory=list)
+    facts: dict[str, str] = field(default_factory=dict)  # from the backend's describe()
+    time_s: float = 0.0
+
+    def having(self, state: str) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.state == state]
+
+    @property
+    def status(self) -> Status:
+        if self.having("failed"):
+            return Status.FAILED
+        passed = self.having("passed")
+        # A backend that refuses everything has shown nothing, unless only refusals were asked for.
+        ran = any(outcome.cases > outcome.refused for outcome in passed) or (passed and self.settings.only)
+        return Status.PASSED if ran else Status.UNJUDGED
+
+    @property
+    def edges(self) -> dict[str, dict[str, int]]:
+        """For each kind of fault, how many cases reached each of its edges."""
+        reached = sum((outcome.edges for outcome in self.outcomes), Counter[str]())
+        return {kind: {edge: reached[edge] for edge in edges} for kind, edges in KINDS.items()}
+
+    def to_json(self) -> dict[str, Any]:
+        named = "backend", "placement", "ranks", "ranks_per_node", "tier", "seed"
+        run = {name: getattr(self.settings, name) for name in named}
+        checks = [
+            asdict(outcome) | {"edges": dict(outcome.edges), "case_file": outcome.case_file and str(outcome.case_file)}
+            for outcome in self.outcomes
+        ]
+        head = {"format": FORMAT, "version": VERSION, "status": int(self.status), "time_s": self.time_s}
+        return head | run | {"facts": self.facts, "edges": self.edges, "checks": checks}

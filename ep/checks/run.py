@@ -1,0 +1,223 @@
+"""Run checks on a backend: play their cases, shrink and save what fails, and apply the known faults."""
+
+import re
+import shlex
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import hypothesis
+
+from ep.checks.case import Case, SavedCase, write_case
+from ep.checks.catalog import chosen_checks, matches
+from ep.checks.design import Check, Designer, Unfit
+from ep.checks.edges import edges_of
+from ep.checks.known import KnownFault, read_known_faults
+from ep.checks.outcome import Outcome, Report
+from ep.checks.referee import Failure, Referee
+from ep.checks.settings import Settings
+from ep.checks.shrink import shrink
+from ep.ranks import Ranks
+
+# Seconds for the checks that go on while there is time, on a CPU and on a GPU. Named cases come on top.
+BUDGET_S = {"smoke": (20, 20), "pr": (130, 70), "nightly": (1800, 1800)}
+EXAMPLES = {"smoke": 20, "pr": 500, "nightly": 10**6}
+MOST_HANGS = 3  # each costs a timeout, and a backend that hangs at all often hangs everywhere
+_SHRINK_S = 80.0  # in all; a failure gets a quarter of what is left
+_RUNS, _FLAKY_ATTEMPTS = 10, 50
+
+Progress = Callable[[Outcome, int, int], None]
+
+
+class _Stop(BaseException):
+    """Ends a check. It is no Exception, so that Hypothesis lets it through and does not play the case again."""
+
+    def __init__(self, case: Case | None = None, failure: Failure | None = None) -> None:
+        self.case, self.failure = case, failure
+
+
+class Checker:
+    """`settings` must be resolved. `shrink_s=0` reports failing cases as they are."""
+
+    def __init__(self, settings: Settings, ranks: Ranks, shrink_s: float = _SHRINK_S) -> None:
+        self.settings = settings
+        self.known = read_known_faults(settings)
+        self.referee = Referee(settings, ranks)
+        self._budget_s = settings.budget or BUDGET_S[settings.tier][settings.placement != "cpu"]
+        self._shrink_s = shrink_s
+        self._hangs = 0
+
+    def run(self, check: Check) -> Outcome:
+        outcome, began = Outcome(name=check.name), time.monotonic()
+        known = [fault for fault in self.known if matches(check.name, fault.check)]
+        if self._hangs >= MOST_HANGS:
+            return replace(outcome, state="skipped", message=f"not run, after {MOST_HANGS} checks had hung")
+        stop = self._play(check, outcome, [] if known else self.known)
+        if stop.case and stop.failure:
+            if fault := next((fault for fault in known if fault.message in stop.failure.message), None):
+                outcome.state, outcome.message, outcome.detail = "known", fault.reason, stop.failure.message
+            else:
+                self._hangs += stop.failure.kind == "hang"
+                self._explain(outcome, stop.case, stop.failure)
+        elif not outcome.cases:
+            outcome.state, outcome.message = (
+                "skipped",
+                "; ".join(outcome.notes[:3]) or "it has no case for this backend",
+            )
+        elif known:
+            outcome.state = "failed"
+            outcome.message = (
+                f"passes, but {self.settings.known_faults} lists it as a known fault ({known[0].reason}):"
+                f" remove or narrow the entry for {known[0].check}"
+            )
+        outcome.time_s = time.monotonic() - began
+        return outcome
+
+    def _play(self, check: Check, outcome: Outcome, avoided: Sequence[KnownFault]) -> _Stop:
+        referee, settings = self.referee, self.settings
+        designer = Designer(
+            target=referee.target, seed=settings.seed, tier=settings.tier, memory_bytes=referee.memory_bytes,
+            budget_s=check.share * self._budget_s, fixed=dict(check.fixed),
+        )  # fmt: skip
+        began, start_up_s = time.monotonic(), 0.0
+
+        def play(case: Case) -> None:
+            nonlocal start_up_s
+            if check.share and outcome.cases > 1 and time.monotonic() - began - start_up_s > designer.budget_s:
+                outcome.note(f"stopped after its {designer.budget_s:.0f} s of the time budget")
+                raise _Stop
+            if (owed := referee.standing(case)).owed == "nothing":
+                return outcome.note(owed.why)
+            edges = edges_of(case, referee.target.nodes(case.config, case.ranks))
+            if fault := next((fault for fault in avoided if edges.intersection(fault.avoid)), None):
+                return outcome.note(f"left out cases that reach a known fault: {fault.reason}")
+            asked = time.monotonic()
+            for _ in range(check.attempts):
+                if (verdict := referee.judge(case)).failure:
+                    break
+            if not outcome.cases:
+                start_up_s = time.monotonic() - asked - verdict.time_s
+            outcome.cases += 1
+            outcome.edges.update(edges)
+            if verdict.failure:
+                raise _Stop(case, verdict.failure)
+            outcome.refused += verdict.refusal is not None
+            outcome.trips += 0 if verdict.refusal else case.trips
+            if verdict.refusal and owed.owed == "either":
+                outcome.note(f"refused cleanly: {owed.why}")
+            designer.pace_s = verdict.time_s / case.trips
+            return None
+
+        stop = _Stop()
+        try:
+            if check.strategy:
+                designer.config()
+                self._draw(check.strategy(designer), play)
+            for case in check.cases(designer) if check.cases else ():
+                play(case)
+        except Unfit as unfit:
+            outcome.note(str(unfit))
+        except _Stop as stopped:
+            stop = stopped
+        for reason in designer.unfit:
+            outcome.note(reason)
+        return stop
+
+    def _draw(self, cases: hypothesis.strategies.SearchStrategy[Case], play: Callable[[Case], None]) -> None:
+        @hypothesis.seed(self.settings.seed)
+        @hypothesis.settings(
+            max_examples=EXAMPLES[self.settings.tier],
+            phases=[hypothesis.Phase.generate],
+            database=None,
+            deadline=None,
+            derandomize=False,
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        @hypothesis.given(cases)
+        def holds(case: Case) -> None:
+            play(case)
+
+        holds()
+
+    def _explain(self, outcome: Outcome, case: Case, failure: Failure) -> None:
+        began = time.monotonic()
+        case, failure, shown, runs = self._narrow_down(case, failure, began + self._shrink_s / 4)
+        self._shrink_s = max(0, self._shrink_s - (time.monotonic() - began))
+        lines = [failure.message]
+        lines += [f"It does not always repeat: it showed in {shown} of {runs} runs."] * (shown < runs)
+        settings = self.settings
+        path = settings.out / "cases" / (re.sub(r"[^\w.-]+", "-", outcome.name) + ".json")
+        saved = SavedCase(
+            case=case, backend=_portable(settings.backend), placement=settings.placement, check=outcome.name,
+            message="\n".join(lines), attempts=_FLAKY_ATTEMPTS if shown < runs else 1,
+        )  # fmt: skip
+        write_case(path, saved)
+        lines += ["Smallest case:", *(f"  {line}" for line in str(case).splitlines())]
+        lines.append(f"Replay: {shlex.join(['ep', 'replay', str(path)])}")
+        outcome.state, outcome.message, outcome.detail, outcome.case_file = (
+            "failed",
+            "\n".join(lines),
+            failure.detail,
+            path,
+        )
+
+    def _narrow_down(self, case: Case, failure: Failure, deadline: float) -> tuple[Case, Failure, int, int]:
+        """The smallest case that fails in the same way, its failure, and in how many of how many runs that showed."""
+        referee, owed = self.referee, self.referee.standing(case)
+        on_cpu = referee.target.placement == "cpu"
+        # A step that takes a tenth of the timeout is a hang only where nothing has to be compiled.
+        timeout_s = referee.timeout_s / (10 if on_cpu else 3) if failure.kind == "hang" else None
+        failures = {case: failure}
+
+        def fails(smaller: Case) -> bool:
+            if referee.standing(smaller) != owed:
+                return False
+            found = referee.judge(smaller, timeout_s).failure
+            if found and found.kind == failure.kind:
+                failures.setdefault(smaller, found)
+            return found is not None and found.kind == failure.kind
+
+        def count(case: Case, enough: int, until: float) -> tuple[int, int]:
+            shown = runs = 1
+            while runs < (enough if shown == runs else _RUNS) and time.monotonic() < until:
+                shown, runs = shown + fails(case), runs + 1
+            return shown, runs
+
+        shown, runs = count(case, 1 if failure.kind == "hang" else 2, deadline)
+        if shown == runs and case.script in ("rounds", "gradients") and owed.owed == "right":
+            spare_s = (deadline - time.monotonic()) / 4
+            case = shrink(case, fails, deadline - spare_s, not referee.target.limits.compiles_each_shape, on_cpu)
+            shown, runs = count(case, 1 if failure.kind == "hang" else 4, deadline)
+        return case, failures[case], shown, runs
+
+
+def _portable(backend: str) -> str:
+    """A file's name from the working directory, so that a case from CI replays in another checkout."""
+    file, _, name = backend.rpartition(":")
+    inside = file.endswith(".py") and Path(file).is_relative_to(Path.cwd())
+    return f"{Path(file).relative_to(Path.cwd())}:{name}" if inside else backend
+
+
+def run_checks(
+    settings: Settings,
+    progress: Progress | None = None,
+    *,
+    checks: Sequence[Check] | None = None,
+    stop_early: bool = False,
+    shrink_s: float = _SHRINK_S,
+) -> Report:
+    """Run `checks`, or those that the settings choose, on ranks of their own."""
+    began, settings = time.monotonic(), settings.resolved()
+    checks = chosen_checks(settings) if checks is None else checks
+    report = Report(settings=settings)
+    with Ranks(settings.ranks, settings.placement) as ranks:
+        checker = Checker(settings, ranks, shrink_s)
+        for check in checks:
+            report.outcomes.append(outcome := checker.run(check))
+            if progress:
+                progress(outcome, len(report.outcomes), len(checks))
+            if stop_early and outcome.state == "failed":
+                break
+    report.facts, report.time_s = checker.referee.facts, time.monotonic() - began
+    return report

@@ -1,0 +1,51 @@
+"""The checks as pytest tests. The plugin adds this file to a run."""
+
+from collections.abc import Iterator
+
+import pytest
+
+from ep.checks.catalog import chosen_checks
+from ep.checks.design import Check, Designer, Unfit
+from ep.checks.run import Checker
+from ep.checks.settings import Settings
+from ep.contract.errors import Error
+from ep.plugin import settings_of
+from ep.ranks import Ranks
+
+pytestmark = pytest.mark.ep
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    try:
+        checks = chosen_checks(settings_of(metafunc.config))
+    except Error as error:
+        raise pytest.Collector.CollectError(f"ep: {error}") from None
+    metafunc.parametrize("check", checks, ids=[check.name for check in checks])
+
+
+@pytest.fixture(scope="module")
+def checker(ep_settings: Settings) -> Iterator[Checker]:
+    """It has ranks of its own, so that they and their GPU memory are gone before any timing starts."""
+    with Ranks(ep_settings.ranks, ep_settings.placement) as ranks:
+        try:
+            made = Checker(ep_settings, ranks)
+            Designer(target=made.referee.target, seed=0, tier=ep_settings.tier).config()
+        except Unfit as unfit:
+            problem = f"nothing can be checked: {unfit}"
+        except Error as error:
+            problem = str(error)
+        else:
+            yield made
+            return
+    pytest.fail(f"ep: {problem}", pytrace=False)
+
+
+def test_backend(checker: Checker, check: Check) -> None:
+    outcome = checker.run(check)
+    if outcome.state == "failed":
+        pytest.fail(f"{outcome.message}\n{outcome.detail}".strip(), pytrace=False)
+    if outcome.state == "known":
+        pytest.xfail(outcome.message)
+    if outcome.state == "skipped":
+        pytest.skip(outcome.message)
+    print(f"{outcome.cases} cases, {outcome.trips} round trips", *outcome.notes, sep="\n")

@@ -1,0 +1,95 @@
+"""ep check: is a backend right?"""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ep.checks.settings import load_settings
+from ep.contract.stored import write_atomic
+
+if TYPE_CHECKING:
+    from ep.checks.outcome import Report
+
+BackendOption = Annotated[
+    str | None, typer.Option(help="A built-in name, an entry point, package.module:Class or file.py:Class.")
+]
+RanksOption = Annotated[int | None, typer.Option(help="Default: every GPU, 8 streams on one GPU, or 2 processes.")]
+PlacementOption = Annotated[str | None, typer.Option(help="cpu, processes, streams or gpus. Default: the best here.")]
+TimeoutOption = Annotated[float | None, typer.Option(help="Seconds without progress that count as a hang.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+NodesAsRanksOption = Annotated[
+    bool, typer.Option("--nodes-as-ranks", help="RANK and WORLD_SIZE count nodes, as in DeepEP's tests.")
+]
+
+
+def command(
+    backend: BackendOption = None,
+    ranks: RanksOption = None,
+    ranks_per_node: Annotated[int | None, typer.Option(help="Treat each block of this many ranks as a node.")] = None,
+    placement: PlacementOption = None,
+    tier: Annotated[str | None, typer.Option(help="smoke, pr (the default) or nightly.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Default: 0.")] = None,
+    out: Annotated[Path | None, typer.Option(help="For junit.xml, checks.json and cases/. Default: ep-out.")] = None,
+    routing: Annotated[Path | None, typer.Option(help="Also check these expert ids: CSV or .npy.")] = None,
+    regressions: Annotated[Path | None, typer.Option(help="A folder of saved cases, which run first.")] = None,
+    known_faults: Annotated[Path | None, typer.Option(help="The file of open bugs that are expected to fail.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="Only checks with this name or glob. Repeatable.")] = None,
+    timeout: TimeoutOption = None,
+    budget: Annotated[float | None, typer.Option(help="Seconds for properties, soaks and sweeps.")] = None,
+    exitfirst: Annotated[bool, typer.Option("--exitfirst", "-x", help="Stop at the first failure.")] = False,
+    list_only: Annotated[bool, typer.Option("--list", help="Name the checks, and run none.")] = False,
+    nodes_as_ranks: NodesAsRanksOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Check a backend's dispatch and combine against the oracle and the reference all-to-all."""
+    settings = load_settings(
+        backend=backend, ranks=ranks, ranks_per_node=ranks_per_node, placement=placement, tier=tier, seed=seed, out=out,
+        routing=routing, regressions=regressions, known_faults=known_faults, only=only, timeout=timeout, budget=budget,
+    )  # fmt: skip
+    from ep.ranks.job import run_job
+
+    def main() -> int:
+        from ep.checks.catalog import chosen_checks
+        from ep.checks.run import run_checks
+        from ep.report.checks import show_progress, write_checks_junit
+
+        checks = chosen_checks(settings)
+        if list_only:
+            names = [check.name for check in checks]
+            typer.echo(json.dumps(names, indent=2) if as_json else "\n".join(names))
+            return 0
+        settings.out.mkdir(parents=True, exist_ok=True)
+        for name in ("junit.xml", "checks.json"):  # an earlier run's must not stand for one that does not finish
+            (settings.out / name).unlink(missing_ok=True)
+        with scratch_for_hypothesis():
+            report = run_checks(settings, show_progress, checks=checks, stop_early=exitfirst)
+        show_report(report, as_json)
+        write_atomic(settings.out / "checks.json", json.dumps(report.to_json(), indent=2) + "\n")
+        write_checks_junit(settings.out / "junit.xml", report)
+        return report.status
+
+    raise typer.Exit(run_job(main, nodes_as_ranks=nodes_as_ranks))
+
+
+def show_report(report: "Report", as_json: bool) -> None:
+    from ep.report.checks import render_checks
+
+    typer.echo(json.dumps(report.to_json(), indent=2) if as_json else render_checks(report))
+
+
+@contextmanager
+def scratch_for_hypothesis() -> Iterator[None]:
+    """Keep its cache out of the user's working directory."""
+    from hypothesis.configuration import set_hypothesis_home_dir
+
+    with tempfile.TemporaryDirectory(prefix="ep-hypothesis-") as folder:
+        set_hypothesis_home_dir(folder)
+        try:
+            yield
+        finally:
+            set_hypothesis_home_dir(None)

@@ -1,0 +1,106 @@
+"""A run of the checks for the terminal, Markdown and JUnit."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+
+from ep.checks.outcome import Outcome, Report
+from ep.contract.errors import Status
+from ep.contract.stored import write_atomic
+from ep.report.github import escape_markdown
+from ep.report.text import one_line, quoted_lines
+
+_MOST_SHOWN = 10  # failures in full
+_VERDICTS = {Status.PASSED: "Checks passed", Status.FAILED: "Checks FAILED", Status.UNJUDGED: "Nothing was checked"}
+
+
+def show_progress(outcome: Outcome, done: int, total: int) -> None:
+    """A line for each failure, slow check and tenth check. On a terminal, the rest overwrite one line."""
+    line = f"[{done}/{total}] {outcome.state} {one_line(outcome.name)} ({outcome.time_s:.1f} s)"
+    if outcome.state == "failed":
+        line += f": {one_line(outcome.message.splitlines()[0][:300])}"
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{line}", end="\n" * (outcome.state == "failed" or done == total), file=sys.stderr, flush=True)
+    elif outcome.state == "failed" or outcome.time_s >= 2 or done % 10 == 0 or done == total:
+        print(line, file=sys.stderr, flush=True)
+
+
+def headline(report: Report) -> str:
+    settings, outcomes = report.settings, report.outcomes
+    states = Counter(outcome.state for outcome in outcomes)
+    words = {"failed": "failed", "passed": "passed", "known": "known faults", "skipped": "skipped"}
+    nodes = f" in nodes of {settings.ranks_per_node}" if settings.ranks_per_node else ""
+    tally = ", ".join(f"{states[state]} {word}" for state, word in words.items() if states[state])
+    return one_line(
+        f"{_VERDICTS[report.status]}: {tally}."
+        f" {settings.backend} on {settings.ranks} ranks{nodes} ({settings.placement}), tier {settings.tier},"
+        f" seed {settings.seed}: {sum(o.cases for o in outcomes)} cases, {sum(o.trips for o in outcomes)} round trips,"
+        f" {report.time_s:.0f} s."
+    )
+
+
+def _remarks(report: Report) -> list[str]:
+    """What was skipped, excused or not reached."""
+    lines = []
+    for state, label in (("known", "Known fault"), ("skipped", "Skipped")):
+        by_reason: dict[str, list[str]] = {}
+        for outcome in report.having(state):
+            by_reason.setdefault(outcome.message, []).append(outcome.name)
+        for reason, names in by_reason.items():
+            families = list(dict.fromkeys(name.rpartition("/")[0] if name.count("/") > 1 else name for name in names))
+            listed = ", ".join(families[:4]) + ", ..." * (len(families) > 4)
+            lines.append(f"{label} ({len(names)}): {reason}: {listed}")
+    if not report.settings.only:
+        edges = {edge: count for kind in report.edges.values() for edge, count in kind.items()}
+        missed = [edge for edge, count in edges.items() if not count]
+        reached = f"Edges reached: {len(edges) - len(missed)} of {len(edges)}"
+        lines.append(f"{reached}; not {', '.join(missed)}" if missed else reached)
+    if report.settings.backend == "reference" and sys.platform != "linux":
+        lines.append("Triton is for Linux only, so the reference backend was checked and the native kernels were not.")
+    return [one_line(line) for line in lines]
+
+
+def render_checks(report: Report) -> str:
+    failed, lines = report.having("failed"), []
+    for outcome in failed[:_MOST_SHOWN]:
+        lines += [f"FAILED {one_line(outcome.name)}", *(f"  {line}" for line in quoted_lines(outcome.message))]
+        if outcome is failed[0] and outcome.detail:
+            lines += [f"  {line}" for line in quoted_lines(outcome.detail, 16)]
+    if len(failed) > _MOST_SHOWN:
+        lines.append(f"{len(failed) - _MOST_SHOWN} more failures are in junit.xml.")
+    return "\n".join([*lines, *_remarks(report), headline(report)])
+
+
+def checks_markdown(report: Report) -> str:
+    failed, blocks = report.having("failed"), [f"### {escape_markdown(headline(report))}"]
+    for outcome in failed[:_MOST_SHOWN]:
+        blocks.append(f"**{escape_markdown(outcome.name)}**")
+        blocks.append("\n".join(f"    {line[2:]}" for line in quoted_lines(outcome.message, 12)))
+    if len(failed) > _MOST_SHOWN:
+        blocks.append(f"{len(failed) - _MOST_SHOWN} more failures are in junit.xml.")
+    return "\n\n".join([*blocks, *(escape_markdown(line[:1000]) for line in _remarks(report)[:30])]) + "\n"
+
+
+def write_checks_junit(path: Path, report: Report) -> None:
+    from junit_xml import TestCase, TestSuite, to_xml_report_string
+
+    from ep.report.junit import write_junit
+
+    tests = []
+    for outcome in report.outcomes:
+        lines = [f"{outcome.cases} cases, {outcome.trips} round trips", *outcome.notes]
+        test = TestCase(one_line(outcome.name), "ep.checks", round(outcome.time_s, 3), stdout="\n".join(lines))
+        if outcome.state == "failed":
+            test.add_failure_info(outcome.message.splitlines()[0], f"{outcome.message}\n{outcome.detail}".strip())
+        elif outcome.state == "known":
+            test.add_skipped_info(f"expected failure: {outcome.message}", outcome.detail)
+        elif outcome.state == "skipped":
+            test.add_skipped_info(outcome.message)
+        tests.append(test)
+    if report.status == Status.UNJUDGED:
+        tests.append(TestCase("run", "ep.checks"))
+        tests[-1].add_error_info(headline(report))
+    run = {name: getattr(report.settings, name) for name in ("backend", "placement", "ranks", "tier", "seed")}
+    properties = {one_line(name): one_line(str(value)) for name, value in (report.facts | run).items()}
+    write_atomic(path, to_xml_report_string([TestSuite("ep check", tests, properties=properties)], prettyprint=False))
+    write_junit(path, None, merge=[path])  # which keeps only what the schema allows

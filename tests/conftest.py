@@ -1,0 +1,6 @@
+"""Markers and fixtures come from ep.plugin, which pyproject.toml loads."""
+
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
