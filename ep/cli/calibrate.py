@@ -30,6 +30,9 @@ def command(
         int, typer.Option(min=2, max=100, help="Launches in the stored baseline.")
     ] = _DEFAULT.baseline_launches,
     remeasure: Annotated[bool, typer.Option("--remeasure", help="Measure suspects again, as ep suite does.")] = False,
+    unchanged_only: Annotated[
+        bool, typer.Option("--unchanged-only", help="Plant no slowdowns, which takes minutes with many cases.")
+    ] = False,
     slowdown: Annotated[
         float, typer.Option(metavar="PERCENT", help="Report how often this slowdown is caught.")
     ] = _DEFAULT.slowdown_percent,
@@ -52,10 +55,13 @@ def command(
         launches=launches,
         baseline_launches=baseline_launches,
         remeasure=remeasure,
+        unchanged_only=unchanged_only,
         fixed_percent=fixed,
         slowdown_percent=slowdown,
         seed=seed,
     )
+    cases = len(set.intersection(*({measurement.key for measurement in run.measurements} for run in runs)))
+    typer.echo(f"Resampling {trials} runs of {cases} cases...", err=True)
     rates = calibrate(runs, plan, read_store(baselines, runs[0].runner).tolerances if baselines else Tolerances())
     if as_json:
         report = {"format": "ep-calibration", "version": 1, "cards": len(runs), "plan": asdict(plan)}
@@ -88,11 +94,10 @@ def _render(rates: list[Rates], plan: Plan, cards: int) -> str:
     source = "another card" if cards > 1 else "the same card, which flatters it: give a file for each of several cards"
     return "\n".join(
         [
-            f"{plan.trials} resampled runs of {len(names)} cases, {plan.launches} launches a side, "
-            f"{'with' if plan.remeasure else 'without'} re-measuring.",
+            f"{plan.launches} launches a side, {'with' if plan.remeasure else 'without'} re-measuring.",
             f"The stored baseline has {plan.baseline_launches} launches from {source}.",
             "The fixed threshold compares one launch with one stored launch.",
             "",
-            *aligned(rows, 1),
+            *aligned(rows[:3] if plan.unchanged_only else rows, 1),
         ]
     )

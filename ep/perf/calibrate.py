@@ -28,6 +28,7 @@ class Plan:
     launches: int = 5
     baseline_launches: int = 10
     remeasure: bool = False
+    unchanged_only: bool = False  # the search for each case's smallest slowdown is most of the work
     fixed_percent: float = 5.0
     slowdown_percent: float = 3.0
     seed: int = 0
@@ -209,5 +210,6 @@ def _rates(
                 caught_share=sum(caught(trial, key, plan.slowdown_percent) for trial in trials) / len(trials),
             )
             for key, time_us in times_us.items()
+            if not plan.unchanged_only
         ],
     )

@@ -51,6 +51,11 @@ def test_results_files_of_one_card_are_pooled_and_measured_again():
     assert again["cases"][0]["caught_from_percent"] < once["cases"][0]["caught_from_percent"]
 
 
+def test_the_table_of_unchanged_runs_alone():
+    lines = ep("calibrate", *CARDS, "--case", "*4096", "--unchanged-only", "--trials", 20).out.splitlines()
+    assert lines[-1].split() == ["Unchanged", "runs", "that", "exit", "0", *["100.00%"] * 4]
+
+
 def test_runner_types_are_not_mixed():
     files = [save(f"{runner}.json", timed("a", steady(10, 10)), runner=runner) for runner in ("h100", "h200")]
     assert "h100, h200" in ep("calibrate", *files).err
