@@ -56,7 +56,8 @@ def _salloc(runner: RunnerType, arguments: list[str], limit_s: float) -> list[st
 
 def _agents(runner: RunnerType, arguments: list[str], env: dict[str, str], limit_s: float) -> list[list[str]]:
     first = runner.hosts[0]
-    with socket.create_server(("", 0)) as free:
+    with socket.socket() as free:
+        free.bind(("", 0))
         port = free.getsockname()[1]
     lines = []
     for node, host in enumerate(runner.hosts):

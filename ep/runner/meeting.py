@@ -16,16 +16,13 @@ _DEFAULT_PORT = 29500  # torchrun's
 def place_in_job() -> tuple[int, int]:
     """This node's number and the number of nodes; (0, 1) without a launcher."""
     # A batch script sees SLURM_NTASKS too, but is one process. Only srun sets the step's variables.
-    for number, count, local in (
-        ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", None),
-    ):
+    for number, count in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
         if number in os.environ and count in os.environ:
             node, nodes = _whole(number), _whole(count)
             if node >= nodes:
                 raise InputError(f"{number} is {node}, which is not below {count}, {nodes}")
-            if local in os.environ and _whole(local) > 1:
-                raise InputError("start one process a node: torchrun --nproc-per-node 1")
+            if os.environ.get("LOCAL_WORLD_SIZE", "1") != "1" or os.environ.get("SLURM_LOCALID", "0") != "0":
+                raise InputError("start one process a node: torchrun --nproc-per-node 1, or srun --ntasks-per-node 1")
             return node, nodes
     return 0, 1
 

@@ -1,4 +1,4 @@
-"""The Slurm scripts, under a private Slurm of two nodes on this machine. Its GPUs are plain files."""
+"""The Slurm scripts, under a private Slurm of two nodes on this machine. Its GPUs are made up."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -35,22 +36,24 @@ def slurm_conf():
     folder = Path(tempfile.mkdtemp(prefix="ep-slurm-"))  # short enough for a socket's name
     (folder / "key").write_bytes(os.urandom(128))
     (folder / "key").chmod(0o600)
-    for number in range(8):
-        (folder / f"gpu{number}").touch()
+    terminals = [os.openpty() for _ in range(8)]  # Slurm wants a character device for each GPU
+    for number, (_, terminal) in enumerate(terminals):
+        (folder / f"gpu{number}").symlink_to(os.ttyname(terminal))
     (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-7]\n")
     host = socket.gethostname().partition(".")[0]
     settings = f"""ClusterName=ep SlurmctldHost={host}(127.0.0.1) SlurmctldPort={free_port()} SlurmUser=root
         AuthInfo=socket={folder}/munge StateSaveLocation={folder}/state SlurmdSpoolDir={folder}/%n
         SlurmctldPidFile={folder}/ctld.pid SlurmdPidFile={folder}/%n.pid ProctrackType=proctrack/linuxproc
         SelectType=select/cons_tres GresTypes=gpu SlurmdParameters=config_overrides MpiDefault=none
-        SchedulerParameters=batch_sched_delay=0,sched_min_interval=0 ReturnToService=2""".split()  # noqa: SIM905
+        SchedulerParameters=batch_sched_delay=0,sched_min_interval=0 ReturnToService=2
+        CommunicationParameters=NoInAddrAny,NoCtldInAddrAny""".split()
     settings += [f"NodeName=n{n} NodeHostname={host} NodeAddr=127.0.0.1 Port={free_port()} Gres=gpu:8" for n in (0, 1)]
     (folder / "slurm.conf").write_text("\n".join([*settings, "PartitionName=all Nodes=ALL Default=YES\n"]))
     env = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
     daemons = []
 
     def start(*line):
-        daemons.append(subprocess.Popen(line, env=env))
+        daemons.append(subprocess.Popen(line, env=env, stderr=subprocess.DEVNULL))
 
     def states():
         return subprocess.run(["sinfo", "-hNo%t"], env=env, capture_output=True, text=True, timeout=60).stdout.split()
@@ -71,6 +74,8 @@ def slurm_conf():
             daemon.kill()
             daemon.wait(30)
         shutil.rmtree(folder)
+        for descriptor in chain(*terminals):
+            os.close(descriptor)
 
 
 @pytest.fixture
@@ -85,8 +90,9 @@ def sbatch(cluster, script, *words, **env):
 
 
 def test_the_doctor_examines_every_node(cluster):
-    assert sbatch(cluster, "multi-node", "doctor", "--placement=cpu", "--json") == 0
+    status = sbatch(cluster, "multi-node", "doctor", "--placement=cpu", "--json")
     (log,) = cluster.work.glob("ep-*.log")
+    assert status == 0, log.read_text()
     nodes = json.JSONDecoder().raw_decode("{" + log.read_text().partition("{")[2])[0]["nodes"]
     assert [node["software"]["NCCL_SOCKET_IFNAME"] for node in nodes] == ["^docker,lo,veth"] * 2
 
