@@ -66,7 +66,7 @@ def _agents(runner: RunnerType, arguments: list[str], env: dict[str, str], limit
             line = [*_alone(runner), *line]
         elif host not in _LOOPBACK:
             settings = [f"{name}={env[name]}" for name in (*_FORWARDED, *runner.env) if name in env]
-            remote = ["env", "-C", os.getcwd(), *settings, "timeout", f"{limit_s:.0f}", *_alone(runner), *line]
+            remote = ["exec", "env", "-C", os.getcwd(), *settings, "timeout", f"{limit_s:.0f}", *_alone(runner), *line]
             # With a terminal, the far side gets a hang-up when ssh is ended.
             line = ["ssh", "-tt", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30", host, shlex.join(remote)]
         lines.append(line)
