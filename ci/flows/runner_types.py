@@ -100,7 +100,7 @@ def _build(name: str, table: Any) -> RunnerType:
         if type(value) is not kind or not all(isinstance(item, str) for item in items):
             raise FlowError(f"{key} must be {_NOUNS[kind]}, got {value!r:.60}")
     for key, entry in known.items():
-        if entry.default is entry.default_factory is MISSING and not table.get(key):  # type: ignore[comparison-overlap]
+        if entry.default is entry.default_factory is MISSING and not table.get(key):
             raise FlowError(f"{key} is missing")
     runner = RunnerType(name=name, **table)
     _check(runner)

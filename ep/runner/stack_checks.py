@@ -36,7 +36,7 @@ def check_torch(job: Job, gpus: Gpus, versions: dict[str, str]) -> Iterator[Find
 
 
 def check_nccl(job: Job, loaded: tuple[Path, tuple[int, ...]] | None, cuda: str | None) -> Iterator[Finding]:
-    wheels = {name: version for name in WHEELS if (version := installed(name))}
+    wheels = {name: found for name in WHEELS if (found := installed(name))}
     right_wheel = f"nvidia-nccl-cu{numbers(cuda)[0] if cuda else 13}"
     # Collectives work with any one NCCL. Code built against its device API needs the one it was built with.
     strict = job.uses_device_api
@@ -65,7 +65,8 @@ def check_nccl(job: Job, loaded: tuple[Path, tuple[int, ...]] | None, cuda: str 
         message = f"the backend needs NCCL {dotted(least)} or later, and {dotted(version)} is loaded from {path}"
         yield Finding("sick", "nccl-version", message, upgrade)
     # lib/libnccl.so.2 in a wheel or a build tree, lib/x86_64-linux-gnu/libnccl.so.2 in a system package.
-    homes = [*path.parents[1:3], *filter(None, map(os.environ.get, ("EP_NCCL_ROOT_DIR", "NCCL_DIR")))]
+    named = (os.environ.get(name) for name in ("EP_NCCL_ROOT_DIR", "NCCL_DIR"))
+    homes = [*path.parents[1:3], *(Path(home) for home in named if home)]
     if not any(Path(home, "include/nccl_device.h").is_file() for home in homes):
         message = f"the NCCL at {path} comes without nccl_device.h, which the backend compiles against"
         yield Finding("sick", "nccl-device-api", message, upgrade)
