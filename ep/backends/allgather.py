@@ -6,7 +6,6 @@ sum: it moves the same bytes as a ring, which would round at every hop instead o
 
 import torch
 
-from ep.backends.collectives import all_gather
 from ep.backends.reference import Reference, Route
 
 
@@ -18,4 +17,4 @@ class AllGather(Reference):
 
     def _spread(self, values: torch.Tensor, route: Route) -> torch.Tensor:
         empty_places = values.new_zeros(self.config.max_tokens - route.tokens, values.shape[1])
-        return all_gather(self.group, torch.cat([values, empty_places]))
+        return self._peers.all_gather(torch.cat([values, empty_places]))

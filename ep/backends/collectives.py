@@ -1,5 +1,8 @@
-"""Differentiable exchanges of rows, between processes or between stream ranks."""
+"""Differentiable exchanges of rows, between processes or between stream ranks. Each wait for a peer is bounded."""
 
+import time
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -8,43 +11,99 @@ import torch.distributed as dist
 from ep.contract.errors import PeerError
 from ep.contract.group import Group
 
-
-def all_to_all(group: Group, rows: torch.Tensor, send_counts: list[int], receive_counts: list[int]) -> torch.Tensor:
-    """Send `send_counts[r]` of the 2-d `rows` to each rank r in turn; return what came, in rank order."""
-    return _Exchange.apply(rows, group, send_counts, receive_counts)
+_ROLL_CALL_S = 1.0
 
 
-def all_gather(group: Group, rows: torch.Tensor) -> torch.Tensor:
-    """Every rank's `rows`, which must be as many on each."""
-    return _Exchange.apply(rows, group, None, [len(rows)] * group.size)
+class Peers:
+    def __init__(self, group: Group, timeout_s: float) -> None:
+        self.group, self.timeout_s = group, timeout_s
+        self.phase = "dispatch"
+        """The call that errors name."""
+        self.failure: PeerError | None = None
+
+    def all_to_all(self, rows: torch.Tensor, send_counts: list[int], receive_counts: list[int]) -> torch.Tensor:
+        """Send `send_counts[r]` of the 2-d `rows` to each rank r in turn; return what came, in rank order."""
+        return _Exchange.apply(rows, self, send_counts, receive_counts)
+
+    def all_gather(self, rows: torch.Tensor) -> torch.Tensor:
+        """Every rank's `rows`, which must be as many on each."""
+        return _Exchange.apply(rows, self, None, [len(rows)] * self.group.size)
+
+    def synchronize(self) -> None:
+        """Wait on the host for the exchanges so far, which on a GPU have only been queued."""
+        if self.group.device.type == "cuda" and not self.group.streams:
+            done, deadline = torch.cuda.current_stream().record_event(), time.monotonic() + self.timeout_s
+            while not done.query():
+                if time.monotonic() > deadline:
+                    raise self._give_up(f"timed out after {self.timeout_s:g} s")
+                time.sleep(0)
+
+    def exchange(self, rows: torch.Tensor, send_counts: list[int] | None, receive_counts: list[int]) -> torch.Tensor:
+        group = self.group
+        if group.streams:
+            return self._copy_between_streams(rows, send_counts)
+        received = rows.new_empty(sum(receive_counts), rows.shape[1])
+        options: dict[str, Any] = {"group": group.process_group, "async_op": True}
+        try:
+            if send_counts is None:
+                work = dist.all_gather(list(_bytes(received).chunk(group.size)), _bytes(rows), **options)
+            else:
+                work = dist.all_to_all_single(_bytes(received), _bytes(rows), receive_counts, send_counts, **options)
+            # With a timeout, NCCL's wait would block the host.
+            work.wait(*[timedelta(seconds=max(self.timeout_s, 0.001))] * (not rows.is_cuda))
+        except RuntimeError as error:
+            timed_out = "timed out" in str(error).lower()
+            raise self._give_up(
+                f"timed out after {self.timeout_s:g} s" if timed_out else "lost a connection"
+            ) from error
+        return received
+
+    def _give_up(self, what: str) -> PeerError:
+        """A collective cannot say whom it missed. So those who give up sign a list, and name whoever has not."""
+        group, missing = self.group, []
+        assert group.process_group is not None
+        with suppress(RuntimeError):  # the store may have gone with the rank that served it
+            store = dist.PrefixStore("ep/gave-up", group.process_group.get_group_store())
+            store.set(str(group.rank), "")
+            time.sleep(_ROLL_CALL_S)
+            missing = [f"rank {rank}" for rank in range(group.size) if not store.check([str(rank)])]
+        self.failure = PeerError(
+            f"rank {group.rank} {what} waiting for {' or '.join(missing) or 'a peer'} in {self.phase}"
+        )
+        return self.failure
+
+    def _copy_between_streams(self, rows: torch.Tensor, send_counts: list[int] | None) -> torch.Tensor:
+        """Stream ranks have no process group, so they read each other's tensors, with the host keeping order."""
+        group = self.group
+
+        def meet(value: Any) -> list[Any]:
+            if rows.is_cuda:
+                torch.cuda.current_stream().synchronize()
+            return group.all_gather_object(value)
+
+        with group.together(self.phase, self.timeout_s):
+            pass  # this meeting has a time limit, and after it every rank is on its way to the next
+        offers = meet([rows] * group.size if send_counts is None else rows.split(send_counts))
+        received = torch.cat([offer[group.rank] for offer in offers])
+        meet(None)  # an owner may reuse its memory only after every copy from it
+        return received
 
 
 class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: torch.Tensor, group: Group, send_counts: list[int] | None, receive_counts: list[int]
+        ctx: Any, rows: torch.Tensor, peers: Peers, send_counts: list[int] | None, receive_counts: list[int]
     ) -> torch.Tensor:
-        ctx.group, ctx.counts = group, (send_counts, receive_counts)
-        if group.streams:
-            return _copy_between_streams(group, rows, send_counts)
-        received = rows.new_empty(sum(receive_counts), rows.shape[1])
-        try:
-            if send_counts is None:
-                dist.all_gather(list(_bytes(received).chunk(group.size)), _bytes(rows), group=group.process_group)
-            else:
-                dist.all_to_all_single(
-                    _bytes(received), _bytes(rows), receive_counts, send_counts, group=group.process_group
-                )
-        except RuntimeError as error:
-            raise PeerError(f"rank {group.rank} lost a peer in a collective: {error}") from error
-        return received
+        ctx.peers, ctx.counts = peers, (send_counts, receive_counts)
+        return peers.exchange(rows, send_counts, receive_counts)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         send_counts, receive_counts = ctx.counts
-        back = all_to_all(ctx.group, gradients[0], receive_counts, send_counts or receive_counts)
+        ctx.peers.phase = "the backward pass"
+        back = ctx.peers.all_to_all(gradients[0], receive_counts, send_counts or receive_counts)
         if send_counts is None:
-            back = back.unflatten(0, (ctx.group.size, -1)).sum(dim=0)
+            back = back.unflatten(0, (ctx.peers.group.size, -1)).sum(dim=0)
         return back, None, None, None
 
 
@@ -54,17 +113,3 @@ def _bytes(rows: torch.Tensor) -> torch.Tensor:
     if not len(rows):
         return rows.new_empty(0, width, dtype=torch.uint8)
     return rows.contiguous().view(-1).view(torch.uint8).view(len(rows), width)
-
-
-def _copy_between_streams(group: Group, rows: torch.Tensor, send_counts: list[int] | None) -> torch.Tensor:
-    """Stream ranks have no process group, so they read each other's tensors, with the host keeping order."""
-
-    def meet(value: Any) -> list[Any]:
-        if rows.is_cuda:
-            torch.cuda.current_stream().synchronize()
-        return group.all_gather_object(value)
-
-    offers = meet([rows] * group.size if send_counts is None else rows.split(send_counts))
-    received = torch.cat([offer[group.rank] for offer in offers])
-    meet(None)  # an owner may reuse its memory only after every copy from it
-    return received

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ep.backends.collectives import all_to_all
+from ep.backends.collectives import Peers
 from ep.contract.config import SCALE_GROUP, Config
 from ep.contract.dispatched import Dispatched
 from ep.contract.errors import InputError, StateError
@@ -77,6 +77,7 @@ class Reference:
         autograd=True,
         multi_node=True,
         checks_input=True,
+        bounded_waits=True,
     )
 
     def __init__(self, group: Group | dist.ProcessGroup | None, config: Config) -> None:
@@ -91,6 +92,7 @@ class Reference:
         self._experts = local_experts(self.group.rank, config.num_experts, size)
         self._firsts = torch.tensor([first_expert(r, config.num_experts, size) for r in range(size + 1)], device=device)
         self._flags = torch.zeros(2, dtype=torch.bool, device=device)  # an id out of range; too many rows
+        self._peers = Peers(self.group, config.timeout_s)
         self._closed = False
 
     def dispatch(
@@ -104,7 +106,7 @@ class Reference:
         handle: Handle | None = None,
         running_counts: torch.Tensor | None = None,
     ) -> Dispatched:
-        self._require_open()
+        self._begin("dispatch")
         config, device = self.config, self.group.device
         tokens = check_rows(config, device, x, scales)
         if running_counts is not None:
@@ -122,6 +124,8 @@ class Reference:
             rows, scales = rows.view(torch.float8_e4m3fn), _take(self._spread(scales, handle.route), handle.candidate)
             if config.scale_layout == "column":
                 scales = scales.t().contiguous().t()
+        if isinstance(handle.num_rows, int):
+            self.check()  # only now, so that the peers' dispatch is not left waiting
         if running_counts is not None:
             running_counts += handle.counts
         return Dispatched(
@@ -138,14 +142,14 @@ class Reference:
     def combine(
         self, y: torch.Tensor, handle: Handle, *, weighted: bool = True, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
-        self._require_open()
+        self._begin("combine")
         config, device, route = self.config, self.group.device, _own(handle).route
         check_tensor("y", y, (len(handle.candidate), config.hidden), (config.dtype,), device)
         if bias is not None:
             check_tensor("bias", bias, (route.tokens, config.hidden), (config.dtype,), device)
         terms = y.float() * handle.weights if weighted and config.layout == "expert" else y.float()
         partial = _add_up(terms, handle.candidate, sum(route.receive_counts)).to(config.dtype)
-        returned = all_to_all(self.group, partial, route.receive_counts, route.send_counts)
+        returned = self._peers.all_to_all(partial, route.receive_counts, route.send_counts)
         total = _add_up(returned.float(), route.sent, route.tokens)
         return (total if bias is None else total + bias).to(config.dtype)
 
@@ -157,6 +161,7 @@ class Reference:
 
     def check(self) -> None:
         """Raise what the sync-free calls could only flag."""
+        self._peers.synchronize()
         bad_id, overflow = self._flags.tolist()
         if bad_id:
             raise InputError(f"topk_ids on rank {self.group.rank} has an id outside -1..{self.config.num_experts - 1}")
@@ -178,16 +183,20 @@ class Reference:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _require_open(self) -> None:
+    def _begin(self, phase: str) -> None:
         if self._closed:
             raise StateError("this backend is closed")
+        if self._peers.failure:
+            raise StateError(f"only close() works after: {self._peers.failure}")
+        self._peers.phase = phase
 
     def _route(self, ids: torch.Tensor, exact: bool) -> Route:
         if not exact:
             return self._full_route(len(ids))
         wanted = ((ids >= self._firsts[:-1, None, None]) & (ids < self._firsts[1:, None, None])).any(dim=2)
         counts, ones = wanted.sum(dim=1, keepdim=True), [1] * self.group.size
-        received = all_to_all(self.group, counts, ones, ones)
+        received = self._peers.all_to_all(counts, ones, ones)
+        self._peers.synchronize()
         return Route(len(ids), wanted.nonzero()[:, 1], counts[:, 0].tolist(), received[:, 0].tolist())
 
     def _full_route(self, tokens: int) -> Route:
@@ -198,7 +207,7 @@ class Reference:
 
     def _spread(self, values: torch.Tensor, route: Route) -> torch.Tensor:
         """Each token's `values`, as this rank's candidates. An empty place is zero."""
-        return all_to_all(self.group, _take(values, route.sent), route.send_counts, route.receive_counts)
+        return self._peers.all_to_all(_take(values, route.sent), route.send_counts, route.receive_counts)
 
     def _plan(self, ids: torch.Tensor, weights: torch.Tensor, exact: bool) -> Handle:
         config, device, local = self.config, self.group.device, len(self._experts)
@@ -225,8 +234,8 @@ class Reference:
         capacity = config.recv_capacity(self.group.size)
         self._flags[1] |= total > capacity
         if exact:
-            self.check()
-        size = int(total) if exact else capacity
+            self._peers.synchronize()
+        size = min(int(total), capacity) if exact else capacity
         item = torch.full((size + 1,), len(ids), device=device)
         item[place.where(used, size).clamp(max=size)] = torch.arange(len(ids), device=device)
         item = item[:size]

@@ -13,7 +13,7 @@ KINDS = {
     "nothing-to-send": ("idle-rank", "no-tokens"),
     "empty-expert": ("empty-expert", "empty-rank"),
     "unused-slots": ("unused-slot", "unused-token"),
-    "stale-padding": ("sync-free", "dirty-memory", "aligned-experts"),
+    "stale-padding": ("sync-free", "sync-free-rank-layout", "dirty-memory", "aligned-experts"),
     "buffer-reuse": ("slow-rank", "large-then-small", "many-rounds", "borrowed"),
     "several-handles": ("interleaved-handles", "two-buffers", "stale-handle"),
     "rare-corruption": ("exact-soak",),
@@ -67,7 +67,7 @@ def _round_edges(config: Config, each: Round) -> set[str]:
     ranks, used = len(tokens), ids >= 0
     rank = owners(ids, config.num_experts, ranks)
     received = [int((rank == peer).any(axis=1).sum()) for peer in range(ranks)]
-    ordered = np.sort(ids, axis=1)
+    ordered, sync_free = np.sort(ids, axis=1), not each.exact or config.mode == "latency"
     reached = {
         "more-lanes-than-tokens": (config.num_qps or 0) > max(tokens) > 0,
         "idle-rank": min(tokens) == 0 < max(tokens),
@@ -76,7 +76,8 @@ def _round_edges(config: Config, each: Round) -> set[str]:
         "empty-rank": min(received) == 0 < max(received),
         "unused-slot": not used.all(),
         "unused-token": not used.any(axis=1).all(),
-        "sync-free": not each.exact or config.mode == "latency",
+        "sync-free": sync_free,
+        "sync-free-rank-layout": sync_free and config.layout == "rank",
         "dirty-memory": each.dirty != "none",
         "slow-rank": each.delay is not None,
         "exact-soak": each.values == "integers" and each.repeats >= _LONG,

@@ -115,7 +115,7 @@ def dtypes(d: Designer) -> Iterator[Case]:
 
 @edge()
 def strides(d: Designer) -> Iterator[Case]:
-    yield d.case({"strides": "wide"}, {"strides": "offset"}, {"strides": "columns"})
+    yield from (d.case({"strides": strides}) for strides in ("wide", "offset", "columns"))
 
 
 @edge()

@@ -236,11 +236,11 @@ class Stage:
     def settle(self) -> None:
         """Wait for the device, and let the backend raise what it has flagged."""
         phase("waiting for the device")
-        if self.group.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
         for buffer in self.buffers.values():
             if hasattr(buffer, "check"):
-                buffer.check()
+                buffer.check()  # first, because its wait is bounded
+        if self.group.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
 
     def verify(self, keep: int | None = None) -> bool:
         """Check the finished trips. With `keep`, leave that many for later and ask whether any rank has failed."""

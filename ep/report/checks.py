@@ -15,13 +15,13 @@ _VERDICTS = {Status.PASSED: "Checks passed", Status.FAILED: "Checks FAILED", Sta
 
 
 def show_progress(outcome: Outcome, done: int, total: int) -> None:
-    """A line for each failure, slow check and tenth check. On a terminal, the rest overwrite one line."""
+    """A line for each check. On a terminal, only those of failures stay."""
     line = f"[{done}/{total}] {outcome.state} {one_line(outcome.name)} ({outcome.time_s:.1f} s)"
     if outcome.state == "failed":
         line += f": {one_line(outcome.message.splitlines()[0][:300])}"
     if sys.stderr.isatty():
         print(f"\r\x1b[K{line}", end="\n" * (outcome.state == "failed" or done == total), file=sys.stderr, flush=True)
-    elif outcome.state == "failed" or outcome.time_s >= 2 or done % 10 == 0 or done == total:
+    else:
         print(line, file=sys.stderr, flush=True)
 
 

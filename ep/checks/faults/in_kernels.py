@@ -1,0 +1,151 @@
+"""Seeded faults inside the real Triton kernels, their signalling and their launches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ep.backends.native import Buffer
+from ep.checks.faults.mutation import Edit, Mutant
+from ep.checks.faults.registry import fault
+
+
+@fault("shapes", "edges/plain/rank-throughput", "^combine.*column 63")
+class KernelDropsLastColumn(Mutant):
+    edit = Edit("rows", "sum_rows", r"column < hidden\b", "column < hidden - 1")
+
+
+@fault("shapes", "edges/odd-hidden/rank-throughput", "^dispatch")
+class KernelDropsRowTail(Mutant):
+    edit = Edit("rows", "row_length", r"return hidden", "return tl.where(hidden > 256, hidden // 256 * 256, hidden)")
+
+
+@fault("shapes", "edges/uneven-experts/rank-throughput", "^dispatch")
+class KernelAssumesEvenSplit(Mutant):
+    edit = Edit("layout", "first_expert", r" \+ tl\.minimum\(rank, node\.larger\)", "")
+
+
+@fault("other", "edges/plain/rank-throughput", "^combine")
+class KernelTruncates(Mutant):
+    edit = Edit("numbers", "narrow", r"wide \+ 0x7FFF \+ \(\(wide >> 16\) & 1\)", "wide")
+
+
+@fault("other", "ranks/3", "^combine")
+class KernelSumsInLowPrecision(Mutant):
+    edit = Edit("rows", "sum_rows", r"total \+= part\b", "total = widen(narrow(total + part, DTYPE), DTYPE)")
+
+
+@fault("unused-slots", "edges/unused-slots/rank-throughput", "^dispatch")
+class KernelSendsUnusedToRankZero(Mutant):
+    edit = Edit("layout", "read_slots", r"tl\.where\(good, low, -1\)", "tl.where(good & live, tl.maximum(low, 0), -1)")
+
+
+@fault("other", "refusals/bad-ids/rank-throughput", "accepted bad input")
+class KernelHidesBadId(Mutant):
+    edit = Edit("layout", "read_slots", r"~good\)", "good & ~good)")
+
+
+@fault("stale-padding", "edges/stale-padding/rank-throughput", "padding row")
+class KernelLeavesTail(Mutant):
+    edit = Edit("dispatch", "mark_tail", r"received\.to\(tl\.int64\)", "sizes.result_rows.to(tl.int64)")
+
+
+@fault("stale-padding", "edges/alignment/expert-throughput", "padding row")
+class KernelLeavesGaps(Mutant):
+    edit = Edit("dispatch", "_mark_padding", r"_mark_unused\(result, gap, end,", "_mark_unused(result, end, end,")
+
+
+@fault("empty-expert", "edges/empty-experts/expert-latency", "^dispatch")
+class KernelGivesEmptyExpertARow(Mutant):
+    edit = Edit("layout", "_place_segment", r"padded = \(counts \+", "padded = (tl.maximum(counts, 1) +")
+
+
+@fault("capacity", "edges/full-capacity/rank-throughput", "^dispatch")
+class KernelDropsLastRow(Mutant):
+    edit = Edit("dispatch", "write_routes", r"row < sizes\.capacity", "row < sizes.capacity - 1")
+
+
+@fault("capacity", "refusals/too-many-rows/rank-throughput", "accepted bad input")
+class KernelHidesOverflow(Mutant):
+    edit = Edit("layout", "_record_rows", r"rows > capacity", "rows > capacity + 1")
+
+
+@fault("32-bit-offsets", "large-offsets/rank-throughput", "^dispatch|CUDA error", needs_gpu=True)
+class KernelOffsetsAre32Bit(Mutant):
+    edit = Edit(
+        "dispatch", "write_routes", r"wide_row \* sizes\.row_bytes", "(wide_row * sizes.row_bytes & 0xFFFFFFFF)"
+    )
+
+
+@fault("fp8-scales", "edges/fp8/rank-throughput", "scales")
+class KernelLacksScaleFloor(Mutant):
+    edit = Edit("numbers", "quantise", r"LEAST_AMAX", "1e-12")
+
+
+@fault("fp8-scales", "edges/fp8/rank-throughput", "scales")
+class KernelRoundsScaleDown(Mutant):
+    edit = Edit("numbers", "quantise", r"\(scale_bits \+ 0x7FFFFF\)", "scale_bits")
+
+
+@fault("repeated-expert", "edges/repeated-expert/expert-latency", "^dispatch")
+class KernelOverwritesRepeatedSlot(Mutant):
+    edit = Edit(
+        "layout", "_place_by_expert", r"lane\[None, :\] < lane\[:, None\]",
+        "lane[None, :] // expert.shape[1] < lane[:, None] // expert.shape[1]",
+    )  # fmt: skip
+
+
+@fault("strides", "edges/strides/rank-throughput", "^dispatch")
+class KernelIgnoresStride(Mutant):
+    edit = Edit("rows", "send_rows", r"\* tokens\.stride_bytes", "* hidden * IN_BYTES")
+
+
+@fault("nothing-to-send", "edges/nothing-to-send/rank-throughput", "timed out|hung")
+class IdleRankSkipsSignal(Mutant):
+    edit = Edit("dispatch", "ep_dispatch_scatter", r"block_share\(\)", "tl.where(plan.tokens > 0, block_share(), 0)")
+
+
+@fault("buffer-reuse", "edges/slow-rank/rank-throughput", "^dispatch|^combine|^rank")
+class FlagsAreNeverCleared(Mutant):
+    edit = Edit("signals", "rearm", r"-TURN", "0")
+
+
+@fault("buffer-reuse", "edges/split-calls/rank-throughput", "^combine|^rank")
+class CombineSkipsReadyWait(Mutant):
+    edit = Edit("signals", "wait", r"while (.*) != 0:", r"while \1 * (1 if PHASE != READY else 0) != 0:")
+
+
+@fault("dead-rank", "peers/absent-rank", "does not name")
+class TimeoutNamesWrongRank(Mutant):
+    edit = Edit("signals", "wait", r"cause \* MAX_RANKS \+ peer", "cause * MAX_RANKS + node.rank")
+
+
+@fault("graph-replay", "edges/graph-replay/rank-throughput", "^dispatch", needs_gpu=True)
+class CaptureFreezesRouting(Buffer):
+    """The kernels are launched on a copy of the ids that only eager calls refresh."""
+
+    def dispatch(self, x: torch.Tensor, topk_ids: Any = None, topk_weights: Any = None, **options: Any) -> Any:
+        if topk_ids is not None and not torch.cuda.is_current_stream_capturing():
+            self.ids = topk_ids.clone()
+        return super().dispatch(x, None if topk_ids is None else self.ids, topk_weights, **options)
+
+
+@fault("streams", "edges/side-stream/rank-throughput", "^combine", needs_gpu=True)
+class EventFiresEarly(Buffer):
+    """A combine on a side stream hands over its result before the copy that fills it has run."""
+
+    def start_combine(self, y: torch.Tensor, handle: Any, *, stream: Any = None, **options: Any) -> Any:
+        pending = super().start_combine(y, handle, stream=stream, **options)
+        if stream is not None:
+            finish: Callable[[], torch.Tensor] = pending.wait
+
+            def wait() -> torch.Tensor:
+                self.right = finish()
+                self.late = torch.zeros_like(self.right)
+                stream.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(stream):
+                    torch.cuda._sleep(100_000_000)
+                    return self.late.copy_(self.right)
+
+            pending.wait = wait  # type: ignore[method-assign]
+        return pending

@@ -1,0 +1,100 @@
+"""Test the checks: each seeded fault must be caught, for the right reason, and no right backend may fail."""
+
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from ep.checks.catalog import chosen_checks, every_check
+from ep.checks.design import Check
+from ep.checks.faults.registry import Fault
+from ep.checks.outcome import Outcome
+from ep.checks.run import Checker
+from ep.checks.settings import Settings
+from ep.ranks import Ranks
+
+SOUND = ("reference", "allgather", "ep.checks.faults.sound:Foreign")
+_HANG_S = 5.0  # for the faults that are meant to hang
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    name: str
+    kind: str
+    in_kernel: bool = False
+    seed: int
+    state: Literal["caught", "survived", "skipped", "passed", "false alarm"]
+    check: str = ""
+    cases: int = 0  # played up to the failure
+    time_s: float = 0.0
+    message: str = ""
+
+
+class Bench:
+    """Ranks that all trials share. `settings.placement` is for every fault; without one, a CPU where that will do."""
+
+    def __init__(self, settings: Settings, stack: ExitStack) -> None:
+        self._settings, self._stack = settings, stack
+        self._ranks: dict[str, Ranks] = {}
+
+    def checker(self, backend: str, seed: int, needs_gpu: bool = False, hangs: bool = False) -> Checker:
+        asked = self._settings
+        placement = asked.placement or ("" if needs_gpu else "cpu")
+        timeout = _HANG_S if hangs and placement == "cpu" else asked.timeout
+        settings = replace(asked, backend=backend, seed=seed, placement=placement, ranks=2, timeout=timeout).resolved()
+        if settings.placement not in self._ranks:
+            self._ranks[settings.placement] = self._stack.enter_context(Ranks(2, settings.placement))
+        return Checker(settings, self._ranks[settings.placement], shrink_s=0)
+
+    def try_fault(self, fault: Fault, seed: int, whole_tier: bool) -> Trial:
+        trial = Trial(name=fault.name, kind=fault.kind, in_kernel=fault.in_kernel, seed=seed, state="skipped")
+        own = next(check for check in every_check(self._settings) if check.name == fault.check)
+        if fault.needs_gpu and (not torch.cuda.device_count() or self._settings.placement == "cpu"):
+            return replace(trial, message="it needs a GPU")
+        checker = self.checker(fault.backend, seed, fault.needs_gpu, "hung" in fault.says)
+        checks = chosen_checks(checker.settings) if whole_tier and own.tier != "nightly" else [own]
+        outcome, cases, time_s = _first_failure(checker, checks)
+        trial = replace(trial, cases=cases, time_s=time_s, message=outcome.message.partition("\n")[0])
+        if outcome.state == "failed" and (whole_tier or re.search(fault.says, trial.message)):
+            return replace(trial, state="caught", check=outcome.name)
+        if outcome.state == "failed":
+            return replace(trial, state="survived", message=f"{own.name} failed for another reason: {trial.message}")
+        if not cases and fault.needs_gpu:
+            return trial
+        return replace(trial, state="survived", message="" if whole_tier else f"{own.name} {outcome.state}")
+
+    def try_sound(self, backend: str, seed: int, checks: Sequence[Check]) -> Trial:
+        outcome, cases, time_s = _first_failure(self.checker(backend, seed), checks)
+        trial = Trial(name=backend, kind="right", seed=seed, state="passed", cases=cases, time_s=time_s)
+        if outcome.state == "failed":
+            return replace(trial, state="false alarm", check=outcome.name, message=outcome.message)
+        return trial
+
+
+def _first_failure(checker: Checker, checks: Sequence[Check]) -> tuple[Outcome, int, float]:
+    began, cases = time.monotonic(), 0
+    for check in checks:
+        outcome = checker.run(check)
+        cases += outcome.cases
+        if outcome.state == "failed":
+            break
+    return outcome, cases, time.monotonic() - began
+
+
+def selftest(settings: Settings, faults: Sequence[Fault], seeds: int, whole_tier: bool, sound: bool) -> Iterator[Trial]:
+    """With `whole_tier`, every backend meets the whole pr tier. Otherwise a fault meets only its own check."""
+    with ExitStack() as stack:
+        bench = Bench(replace(settings, tier="pr"), stack)
+        tier = chosen_checks(replace(settings, tier="pr" if whole_tier else "smoke"))
+        # A fault in the kernels proves nothing unless the unchanged kernels pass its check.
+        theirs = {fault.check for fault in faults if fault.in_kernel and not fault.needs_gpu}
+        native = tier if whole_tier else [check for check in every_check(settings) if check.name in theirs]
+        for seed in range(settings.seed, settings.seed + seeds):
+            yield from (bench.try_fault(fault, seed, whole_tier) for fault in faults)
+            yield from (bench.try_sound(backend, seed, tier) for backend in SOUND if sound)
+            if sound and theirs:
+                yield bench.try_sound("native", seed, native)
