@@ -2,8 +2,8 @@
 
 Stage puts there whatever peers cannot read in place: rows of a `y` that lies elsewhere, and the weighted sum of each
 chain, so that one row comes back from each rank. A rank then tells its peers where its rows lie and signals READY.
-Each block of gather signals its share of READ, and the last waits for every rank's. When a combine has finished,
-nobody is still reading this rank's memory, so it may be overwritten at once.
+It signals READ after its gather, and waits for every rank's. So when a combine has finished, nobody is still
+reading this rank's memory, and it may be overwritten at once.
 """
 
 from typing import NamedTuple
@@ -93,6 +93,23 @@ def ep_combine_meet(node: Node, offer: Offer, announce: tl.int32, then_wait: tl.
 
 
 @triton.jit
+def _end_reads(node: Node, RANKS: tl.constexpr) -> None:
+    signal(node, READ, block_share(), RANKS)
+    if tl.program_id(0) == tl.num_programs(0) - 1:  # noqa: SIM102 (Triton's `and` evaluates both sides)
+        if wait(node, READ, RANKS):
+            # This rank's own READ is complete, so all of its blocks are past READY.
+            rearm(node, READY, RANKS)
+            rearm(node, READ, RANKS)
+
+
+@triton.jit
+def ep_combine_leave(node: Node, RANKS: tl.constexpr) -> None:
+    """The READ phase in one block, after a gather whose blocks are too many to signal one by one."""
+    if tl.load(node.own + FAILED) == 0:
+        _end_reads(node, RANKS)
+
+
+@triton.jit
 def ep_combine_gather(
     node: Node,
     offer: Offer,
@@ -104,7 +121,7 @@ def ep_combine_gather(
     factors: Int32s,
     announce: tl.int32,
     first_wait: tl.int32,
-    final: tl.int32,
+    then_leave: tl.int32,
     WEIGHTED: tl.constexpr,
     RANKS: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -115,7 +132,7 @@ def ep_combine_gather(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
-    """Sum a range of tokens. The `final` launch of a combine also signals READ and waits."""
+    """Sum a range of tokens, with as much of the READY and READ phases as the flags ask for."""
     if (announce != 0) & (tl.program_id(0) == 0):
         _announce(node, offer, RANKS)
     if first_wait != 0:  # noqa: SIM108 (both sides of a Triton conditional expression run)
@@ -145,13 +162,8 @@ def ep_combine_gather(
     # Every warp reads the addresses that some warp has just written.
     tl.debug_barrier()
     sum_rows(tokens, sources, factors, DTYPE, WEIGHTED, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS)
-    if (final != 0) & (node.ranks > 1) & ready:
-        signal(node, READ, block_share(), RANKS)
-        if tl.program_id(0) == tl.num_programs(0) - 1:  # noqa: SIM102 (Triton's `and` evaluates both sides)
-            if wait(node, READ, RANKS):
-                # This rank's own READ is complete, so all of its blocks are past READY.
-                rearm(node, READY, RANKS)
-                rearm(node, READ, RANKS)
+    if (then_leave != 0) & ready:
+        _end_reads(node, RANKS)
 
 
 @triton.jit

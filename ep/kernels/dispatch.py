@@ -1,7 +1,8 @@
 """Dispatch, after the plan: scatter writes rows into the peers' landing areas, and finish completes them there.
 
-Each block of scatter signals its share of ROWS, and the grid's last block waits for every rank's. Only that one
-block spins, so ranks that share a GPU cannot starve each other.
+Each block of a small scatter signals its share of ROWS, and the grid's last block waits for every rank's. A large
+one leaves both to a later kernel, since a release holds its block until all of its rows have landed. Either way only
+one block spins, so ranks that share a GPU cannot starve each other.
 
 A token crosses to a rank once. In the expert layout its first slot there leads a chain of rows, and the receiver
 copies the leader along the chain. The chain is in a 64-bit link for each row, which combine follows too.
@@ -185,10 +186,14 @@ def _mark_padding(
 
 
 @triton.jit
-def _await_rows(node: Node, RANKS: tl.constexpr) -> None:
-    if tl.load(node.own + FAILED) == 0:  # noqa: SIM102 (Triton's `and` evaluates both sides)
-        if wait(node, ROWS, RANKS):
-            rearm(node, ROWS, RANKS)
+def _end_rows(node: Node, announce: tl.tensor, then_wait: tl.tensor, RANKS: tl.constexpr) -> None:
+    # A rank whose plan failed has sent nothing, and must not say that it has.
+    if tl.load(node.own + FAILED) == 0:
+        if announce != 0:
+            signal(node, ROWS, block_share(), RANKS)
+        if (then_wait != 0) & (tl.program_id(0) == tl.num_programs(0) - 1):  # noqa: SIM102 (`and` runs both sides)
+            if wait(node, ROWS, RANKS):
+                rearm(node, ROWS, RANKS)
 
 
 @triton.jit
@@ -204,6 +209,7 @@ def ep_dispatch_scatter(
     chained: tl.int32,
     padded: tl.int32,
     final: tl.int32,
+    announce: tl.int32,
     then_wait: tl.int32,
     BY_EXPERT: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -218,7 +224,7 @@ def ep_dispatch_scatter(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
-    """Send a range of tokens. The `final` launch of a dispatch also marks padding and signals."""
+    """Send a range of tokens. The `final` launch of a dispatch also marks padding."""
     first, last = block_range(tokens)
     describe = tl.program_id(0) % tokens.splits == 0
     while first < last:
@@ -234,17 +240,14 @@ def ep_dispatch_scatter(
     # Every warp reads the addresses that some warp has just written.
     tl.debug_barrier()
     send_rows(tokens, targets, scale_targets, DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS)
-    if (final != 0) & (node.ranks > 1):
-        # A rank whose plan failed has sent nothing, and must not say that it has.
-        signal(node, ROWS, tl.where(tl.load(node.own + FAILED) == 0, block_share(), 0), RANKS)
-        if (then_wait != 0) & (tl.program_id(0) == tl.num_programs(0) - 1):
-            _await_rows(node, RANKS)
+    if announce != 0:
+        _end_rows(node, announce, then_wait, RANKS)
 
 
 @triton.jit
-def ep_dispatch_wait(node: Node, RANKS: tl.constexpr) -> None:
-    """The wait of a split dispatch."""
-    _await_rows(node, RANKS)
+def ep_dispatch_wait(node: Node, announce: tl.int32, then_wait: tl.int32, RANKS: tl.constexpr) -> None:
+    """The ROWS phase in one block, after a large scatter or in a split call."""
+    _end_rows(node, announce, then_wait, RANKS)
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ep.kernels.launch import Int32s
+from ep.kernels.launch import INTERPRETED, Int32s
 from ep.kernels.signals import (
     BAD_SLOT,
     COUNTS,
@@ -31,6 +31,8 @@ from ep.kernels.signals import (
     signal,
     wait,
 )
+
+BATCH = tl.constexpr(1 if INTERPRETED else 8)  # loads that are in flight together
 
 
 class Plan(NamedTuple):
@@ -55,24 +57,26 @@ def first_expert(node: Node, rank: tl.tensor) -> tl.tensor:
 @triton.jit
 def owner(node: Node, expert: tl.tensor) -> tl.tensor:
     """The rank that holds each expert; -1 for -1."""
-    small = (expert - node.larger) // tl.maximum(node.share, 1)
-    rank = tl.where(expert < node.larger * (node.share + 1), expert // (node.share + 1), small)
-    return tl.where(expert < 0, -1, rank)
+    # The GPU has no integer division. Adding a half keeps these products clear of whole numbers.
+    middle = expert.to(tl.float32) + 0.5
+    large = middle * (1.0 / (node.share + 1))
+    small = (middle - node.larger) * (1.0 / tl.maximum(node.share, 1))
+    return tl.where(expert < 0, -1, tl.maximum(large, small).to(tl.int32))
 
 
 @triton.jit
-def read_slots(
-    node: Node, ids: tl.tensor, id_words: tl.tensor, weights: tl.tensor, at: tl.tensor, live: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each slot's expert and the bits of its weight. An id out of range is flagged, and reads -1."""
+def read_ids(
+    node: Node, ids: tl.tensor, id_words: tl.tensor, at: tl.tensor, live: tl.tensor, FLAG: tl.constexpr
+) -> tl.tensor:
+    """Each slot's expert. An id out of range reads -1, and with FLAG the host is told."""
     # Ids are read as 32-bit words, so that one kernel takes int32 and int64.
     low = tl.load(ids + at * id_words, live, other=-1)
     high = tl.load(ids + at * id_words + id_words - 1, live, other=-1)
-    weight = tl.load(weights + at, live, other=0)
     good = (low >= -1) & (low < node.share * node.ranks + node.larger)
     good &= high == tl.where(id_words == 2, low >> 31, low)
-    tl.store(node.status + BAD_SLOT + at * 0, at + 1, ~good)
-    return tl.where(good, low, -1), weight
+    if FLAG:
+        tl.store(node.status + BAD_SLOT + at * 0, at + 1, ~good)
+    return tl.where(good, low, -1)
 
 
 @triton.jit
@@ -105,7 +109,10 @@ def _place_by_expert(expert: tl.tensor, counts: tl.tensor) -> tl.tensor:
     """Each slot's place among the slots for its expert, after `counts` earlier ones."""
     flat = tl.reshape(expert, (expert.numel,))
     lane = tl.arange(0, expert.numel)
-    places = tl.sum(((flat[None, :] == flat[:, None]) & (lane[None, :] < lane[:, None])).to(tl.int32), 1)
+    # One unsigned comparison says "the same expert, and earlier". Each thread sums a column of its own.
+    first = flat * expert.numel
+    distance = ((first + lane)[:, None] - first[None, :]).to(tl.uint32)
+    places = tl.sum((distance < lane[None, :].to(tl.uint32)).to(tl.int32), 0)
     return tl.reshape(places + tl.gather(counts, tl.maximum(flat, 0), 0), expert.shape)
 
 
@@ -139,7 +146,8 @@ def _count_part(
         slot = tl.arange(0, SLOTS)[None, :]
         live = (token < last) & (slot < plan.top_k)
         at = token * plan.top_k + slot
-        expert, weight = read_slots(node, ids, id_words, weights, at, live)
+        weight = tl.load(weights + at, live, other=0)
+        expert = read_ids(node, ids, id_words, at, live, True)
         rank = owner(node, expert)
         chain = first_for_rank(rank).to(tl.int32)
         if BY_EXPERT:
@@ -189,10 +197,12 @@ def post_counts(node: Node, segment: tl.tensor, counts: tl.tensor, COLUMN: tl.co
     cell = HEAD_BYTES // 4 + (segment * node.ranks + node.rank) * STRIDE + COLUMN + tl.arange(0, counts.shape[0])
     first = 0
     while first < node.ranks:
-        peer = first + tl.arange(0, 8)[:, None]
-        tables = tl.load(node.peers + peer, peer < node.ranks, other=0).to(tl.pointer_type(tl.int32))
-        tl.store(tables + cell[None, :], counts[None, :], peer < node.ranks)
-        first += 8
+        tables = ()
+        for step in tl.static_range(BATCH):
+            tables += (tl.load(node.peers + first + step, first + step < node.ranks, other=0),)
+        for step in tl.static_range(BATCH):
+            tl.store(tables[step].to(tl.pointer_type(tl.int32)) + cell, counts, first + step < node.ranks)
+        first += BATCH
 
 
 @triton.jit
@@ -200,16 +210,16 @@ def sum_sources(
     node: Node, sources: tl.tensor, before: tl.tensor, COLUMN: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The table summed over all sources, and over those before `before`."""
-    table = node.own.to(tl.pointer_type(tl.int32)) + HEAD_BYTES // 4 + COLUMN + tl.arange(0, WIDTH)[None, :]
+    table = node.own.to(tl.pointer_type(tl.int32)) + HEAD_BYTES // 4 + COLUMN + tl.arange(0, WIDTH)
     total = tl.full((WIDTH,), 0, tl.int32)
     earlier = tl.full((WIDTH,), 0, tl.int32)
     first = 0
     while first < sources:
-        source = first + tl.arange(0, 8)[:, None]
-        counts = tl.load(table + source * STRIDE, source < sources, other=0)
-        total += tl.sum(counts, 0)
-        earlier += tl.sum(tl.where(source < before, counts, 0), 0)
-        first += 8
+        for step in tl.static_range(BATCH):
+            counts = tl.load(table + (first + step) * STRIDE, first + step < sources, other=0)
+            total += counts
+            earlier += tl.where(first + step < before, counts, 0)
+        first += BATCH
     return total, earlier
 
 
@@ -233,12 +243,9 @@ def _record_rows(
 
 
 @triton.jit
-def summarise_ranks(
-    node: Node, plan: Plan, rows: tl.tensor, sources: tl.tensor, capacity: tl.tensor, EXPERTS: tl.constexpr
-) -> None:
-    """The summary in the rank layout, from every rank's `rows`."""
-    counts, _ = sum_sources(node, sources, 0, 0, EXPERTS, EXPERTS + rows.shape[0])
-    local, mine, held = _local_experts(node, EXPERTS)
+def summarise_ranks(node: Node, plan: Plan, rows: tl.tensor, counts: tl.tensor, capacity: tl.tensor) -> None:
+    """The summary in the rank layout, from every rank's `rows` and every expert's `counts`."""
+    local, mine, held = _local_experts(node, counts.shape[0])
     tl.store(plan.summary + 1 + local, counts, mine)
     _record_rows(node, plan, tl.arange(0, rows.shape[0]), rows, held, capacity)
 
@@ -258,8 +265,8 @@ def _place_segment(
     """Write where the segment's rows start in each bucket, and the summary of what this rank receives."""
     before = segment * node.ranks + node.rank
     starts = plan.starts + segment * (EXPERTS + RANKS)
+    counts, earlier = sum_sources(node, sources, before, 0, EXPERTS, EXPERTS + RANKS)
     if BY_EXPERT:
-        counts, earlier = sum_sources(node, sources, before, 0, EXPERTS, EXPERTS + RANKS)
         rank = tl.minimum(owner(node, tl.arange(0, EXPERTS)), node.ranks - 1)
         padded = (counts + alignment - 1) // alignment * alignment
         offset = tl.cumsum(padded, 0) - padded
@@ -272,9 +279,9 @@ def _place_segment(
         tl.store(plan.summary + 1 + local, tl.minimum(counts, capacity - offset), mine)
         tl.store(plan.summary + 1 + held + local, offset, mine)
     else:
-        rows, earlier = sum_sources(node, sources, before, EXPERTS, RANKS, EXPERTS + RANKS)
-        tl.store(starts + EXPERTS + tl.arange(0, RANKS), earlier)
-        summarise_ranks(node, plan, rows, sources, capacity, EXPERTS)
+        rows, rows_before = sum_sources(node, sources, before, EXPERTS, RANKS, EXPERTS + RANKS)
+        tl.store(starts + EXPERTS + tl.arange(0, RANKS), rows_before)
+        summarise_ranks(node, plan, rows, counts, capacity)
 
 
 @triton.jit

@@ -78,13 +78,13 @@ else:
 
 @triton.jit
 def prefetch_rows(tokens: Tokens, DTYPE: tl.constexpr, FORMAT: tl.constexpr) -> None:
-    """Start this block's first 16 tokens on their way into L2, for a kernel that must wait before it sends them."""
+    """Start this block's tokens on their way into L2, for a kernel that must wait before it sends them."""
     first, last = block_range(tokens)
     row_bytes = tokens.hidden * (1 if FORMAT == PASS_FP8 else DTYPE.primitive_bitwidth // 8)
-    if first < last:
-        token = tl.minimum(first + tl.arange(0, 16)[:, None], last - 1)
-        byte = tl.minimum(tl.arange(0, 128)[None, :] * 128, row_bytes - 1)
-        _prefetch(tokens.address + (token - tokens.first) * tokens.stride_bytes + byte)
+    byte = tl.minimum(tl.arange(0, 128) * 128, row_bytes - 1)
+    while first < last:
+        _prefetch(tokens.address + (first - tokens.first) * tokens.stride_bytes + byte)
+        first += 1
 
 
 @triton.jit

@@ -50,8 +50,8 @@ class Geometry:
         self.slots = machine.pad(config.top_k, 8)
         self.expert_bins = machine.pad(self.experts, 256)
         self.rank_bins = machine.pad(node_size, 8)
-        self.plan_step = machine.plan_step(self.by_expert, self.slots, self.rank_bins)
-        part_tokens, parts = machine.plan_parts(config.max_tokens, self.plan_step)
+        self.plan_step = machine.plan_step(config.layout, self.slots, self.rank_bins)
+        part_tokens, parts = machine.plan_parts(config.layout, config.max_tokens, self.plan_step)
         self.segment_tokens = part_tokens * parts
 
         bin_bytes = 4 * (self.expert_bins + self.rank_bins)

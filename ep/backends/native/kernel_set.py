@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 
 from ep.backends.native.geometry import Geometry, RowKind
-from ep.backends.native.tiles import PLAN_WARPS, Grid, Machine
+from ep.backends.native.tiles import TILES, Grid, Machine
 from ep.contract.config import Config
 from ep.kernels import combine, direct, dispatch, layout, rows, signals
 from ep.kernels.launch import Variant, variant
@@ -26,6 +26,7 @@ class KernelSet:
     stage_kernel = combine.ep_combine_stage
     meet_kernel = combine.ep_combine_meet
     gather_kernel = combine.ep_combine_gather
+    leave_kernel = combine.ep_combine_leave
     nodes_kernel = combine.ep_combine_nodes
     refuse_kernel = signals.ep_refuse
 
@@ -42,14 +43,12 @@ class KernelSet:
             "SLOTS": geometry.slots,
         }
         self.node_slots = machine.pad(geometry.segments, 8)
-        self.plan = self._variant(
-            self.plan_kernel,
-            PLAN_WARPS,
-            TOKENS=geometry.plan_step,
-            DEPTH=max(1, 8192 // geometry.expert_bins) if machine.sms else 4,
-        )
+        warps = TILES["plan", config.layout].warps
+        depth = max(1, 1024 * warps // geometry.expert_bins) if machine.sms else 4
+        self.plan = self._variant(self.plan_kernel, warps, TOKENS=geometry.plan_step, DEPTH=depth)
         self.wait = self._variant(self.wait_kernel, 1)
         self.meet = self._variant(self.meet_kernel, 1)
+        self.leave = self._variant(self.leave_kernel, 1)
         self.refuse = self._variant(self.refuse_kernel, 1)
         # Choosing a variant would otherwise be much of an eager call's host time.
         for name in ("scatter", "direct", "finish", "stage", "gather"):
@@ -77,10 +76,12 @@ class KernelSet:
 
     def direct(self, kind: RowKind, given_fp8: bool, tokens: int, aligned: bool) -> tuple[Variant, Grid] | None:
         geometry = self._geometry
-        grid = self._machine.direct_grid(tokens, kind.hidden, geometry.width, geometry.plan_step, aligned)
-        if grid is None or geometry.by_expert:
+        fits = geometry.node_size <= direct.MOST_RANKS and tokens <= direct.MOST_TOKENS and geometry.slots <= 8
+        if geometry.by_expert or not fits or not aligned:
             return None
-        return self._on_grid(self.direct_kernel, grid, kind, aligned, **self._format(kind, given_fp8))
+        grid = self._machine.direct_grid(tokens, kind.hidden, geometry.width)
+        constants = self._format(kind, given_fp8) | {"ALL_TOKENS": direct.MOST_TOKENS}
+        return grid and self._on_grid(self.direct_kernel, grid, kind, aligned, **constants)
 
     def finish(self, kind: RowKind, size: int) -> tuple[Variant, Grid]:
         aligned = kind.hidden % 16 == 0

@@ -164,7 +164,7 @@ class ManyNodes:
             end.status.raise_peer_failure()
             num_rows = end.status.num_rows
         delivery = end.prepare(handle, plan, kind, num_rows, borrow)
-        end.scatter(delivery, x, scales, self._node * length, final=False, wait=False)()
+        end.run("dispatch", end.scatter(delivery, x, scales, self._node * length, final=False, wait=False))
 
         def finish(outboxes: object = outboxes) -> Dispatched:  # they must outlive the messages
             for piece, parts in enumerate(messages):
@@ -172,9 +172,10 @@ class ManyNodes:
                     lanes.wait(message, "dispatch (rows)")
                 for node, first, run in received.runs(piece):
                     given = inboxes[1][run] if kind.fp8 else None
-                    end.scatter(delivery, inboxes[0][run], given, node * length + first, final=False, wait=False)()
+                    at = node * length + first
+                    end.run("dispatch", end.scatter(delivery, inboxes[0][run], given, at, final=False, wait=False))
             last = end.scatter(delivery, x[:0], scales, 0, final=True, wait=True)
-            end.run("dispatch", [last, *end.finish(delivery, wait=False)])
+            end.run("dispatch", last + end.finish(delivery, wait=False))
             return delivery.got
 
         return finish

@@ -114,7 +114,7 @@ class NodeEnd:
         records = torch.empty(3 * tokens * top_k + 2 * self.held + 2, dtype=torch.int32, device=ids.device)
         handle = Handle(buffer_id=self.id, serial=self.dispatches, tokens=tokens, top_k=top_k, records=records)
         self.dispatches += 1
-        part_tokens, parts = self.machine.plan_parts(tokens // geometry.segments, geometry.plan_step)
+        part_tokens, parts = self.machine.plan_parts(self.config.layout, tokens // geometry.segments, geometry.plan_step)
         plan = Plan(
             records.data_ptr(), base + scratch.places, base + scratch.counts, base + scratch.starts,
             handle.summary_address, tokens, top_k, part_tokens, parts,
@@ -169,17 +169,20 @@ class NodeEnd:
 
     def scatter(
         self, delivery: Delivery, x: torch.Tensor, scales: torch.Tensor | None, first: int, final: bool, wait: bool
-    ) -> Launch:
-        """Send `x`, the plan's tokens from `first` on."""
+    ) -> list[Launch]:
+        """Send `x`, the plan's tokens from `first` on. The `final` range of a dispatch signals, and may `wait`."""
         geometry, kind, size = self.geometry, delivery.kind, delivery.handle.rows
         kernel, grid = self.kernels.scatter(kind, scales is not None, x.shape[0], is_aligned(kind.hidden, x))
         blocks = grid.blocks
         if final and self.machine.sms:  # with few tokens, marking the padding can be most of the work
             blocks = max(blocks, self.machine.limit(min(size * geometry.id_columns // 8192, self.machine.sms)))
-        return kernel.bind(
+        signals = final and geometry.node_size > 1
+        fused = signals and self.machine.signals_by_block(blocks)
+        launch = kernel.bind(
             blocks, *self._sending(delivery, x, scales, first, grid),
-            int(geometry.chained), int(self.config.expert_alignment > 1), int(final), int(wait),
+            int(geometry.chained), int(self.config.expert_alignment > 1), int(final), int(fused), int(wait),
         )  # fmt: skip
+        return [launch, self.kernels.wait.bind(1, self._node, 1, int(wait))] if signals and not fused else [launch]
 
     def direct(
         self, delivery: Delivery, x: torch.Tensor, scales: torch.Tensor | None, ids: torch.Tensor, weights: torch.Tensor
@@ -207,7 +210,7 @@ class NodeEnd:
     def finish(self, delivery: Delivery, wait: bool) -> list[Launch]:
         """What follows the final scatter; `wait` if that did not."""
         geometry, handle, kind = self.geometry, delivery.handle, delivery.kind
-        launches = [self.kernels.wait.bind(1, self._node)] if wait and geometry.node_size > 1 else []
+        launches = [self.kernels.wait.bind(1, self._node, 0, 1)] if wait and geometry.node_size > 1 else []
         if geometry.chained or handle.links is not None:
             kernel, grid = self.kernels.finish(kind, handle.rows)
             landed = self._landed[handle.serial % len(self._landed)]
@@ -271,14 +274,16 @@ class NodeEnd:
         aligned = is_aligned(kind.hidden, out, bias) and not (offer.y | offer.y_stride_bytes) & 15
         kernel, grid = self.kernels.gather(kind, out.shape[0], aligned)
         fused = wait and geometry.node_size > 1 and self.machine.may_all_spin(grid.blocks)
+        leaves = final and geometry.node_size > 1
+        by_block = leaves and self.machine.signals_by_block(grid.blocks)
         launches = self.meet(offer, announce, wait) if wait and not fused else []
         launch = kernel.bind(
             grid.blocks, self._node, offer, token_range(out, bias, first, geometry.width, grid),
             handle.records.data_ptr(), handle.tokens * handle.top_k, handle.top_k,
             self._base + geometry.scratch.targets, self._base + geometry.scratch.factors,
-            int(announce and fused), int(fused), int(final),
+            int(announce and fused), int(fused), int(by_block),
         )  # fmt: skip
-        return [*launches, launch]
+        return [*launches, launch, *([self.kernels.leave.bind(1, self._node)] if leaves and not by_block else [])]
 
     def refuse(self) -> None:
         """Tell the node that this rank has skipped a call."""

@@ -42,7 +42,7 @@ class OneNode:
             launches = [direct]
         else:
             launches = [] if planned else [end.plan(plan, ids, weights, tell_host=False)]
-            launches.append(end.scatter(delivery, x, scales, 0, final=True, wait=not split))
+            launches += end.scatter(delivery, x, scales, 0, final=True, wait=not split)
         rest = end.finish(delivery, wait=split)
         end.run("dispatch", launches if split else launches + rest)
 

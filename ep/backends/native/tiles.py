@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
 
-PLAN_WARPS = 16
-DIRECT_TOKENS = (16, 128)  # the sizes of the kernel that plans and sends in one
+DIRECT_TOKENS = 16  # for each block of the kernel that plans and sends in one
 MAX_PARTS = 128  # in a segment; one block sums them
 
 
@@ -22,19 +21,24 @@ class Tile(NamedTuple):
 
 
 # "many" fills the GPU with small blocks. "single" is the same where a token has one address, and so needs more
-# tokens in flight. "wide" gives a block a whole row at once: for few tokens, or few SMs.
+# tokens in flight. "few" is for blocks that all wait for peers, where every extra warp repeats the bookkeeping.
+# "capped" gets the most from each SM under `num_sms`. The plan's columns are its most parts.
 TILES = {
-    ("scatter", "many"): Tile(4, 1, 2048, 8),
+    ("plan", "rank"): Tile(8, 64, 64, 1),
+    ("plan", "expert"): Tile(4, 16, 128, 1),
+    ("scatter", "many"): Tile(4, 1, 2048, 32),
     ("scatter", "single"): Tile(4, 4, 1024, 8),
-    ("scatter", "wide"): Tile(16, 1, 8192, 1),
-    ("direct", "wide"): Tile(16, 1, 8192, 1),
-    ("direct", "narrow"): Tile(16, 4, 1024, 1),
-    ("gather", "many"): Tile(4, 1, 1024, 8),
+    ("scatter", "few"): Tile(4, 1, 8192, 1),
+    ("scatter", "capped"): Tile(16, 1, 8192, 1),
+    ("direct", "many"): Tile(4, 1, 8192, 1),
+    ("direct", "few"): Tile(4, 1, 1024, 1),
+    ("gather", "many"): Tile(4, 1, 1024, 32),
     ("gather", "single"): Tile(4, 4, 1024, 8),
-    ("gather", "wide"): Tile(16, 1, 8192, 1),
+    ("gather", "few"): Tile(8, 1, 4096, 1),
+    ("gather", "capped"): Tile(32, 1, 8192, 1),
     ("chains", "many"): Tile(8, 1, 8192, 8),
     ("chains", "narrow"): Tile(4, 1, 1024, 8),
-    ("chains", "wide"): Tile(32, 4, 8192, 1),
+    ("chains", "capped"): Tile(32, 4, 8192, 1),
 }
 
 
@@ -65,13 +69,18 @@ class Machine:
         """Whether every block of a grid may wait for peers: the last rank must still find an empty SM."""
         return self.sms is None or blocks * (self.sharers - 1) < self.sms
 
-    def plan_step(self, by_expert: bool, slots: int, ranks: int) -> int:
-        """The tokens that a block of the plan ranks at once. The expert layout compares all of their slots."""
-        return max(1, 128 // slots if by_expert else min(128 if self.sms else 32, 8192 // (slots * max(slots, ranks))))
+    def signals_by_block(self, blocks: int) -> bool:
+        """Whether each block of a grid should signal for itself, rather than a later kernel for them all."""
+        return blocks * self.sharers <= (self.sms or 1)
 
-    def plan_parts(self, tokens: int, step: int) -> tuple[int, int]:
+    def plan_step(self, layout: str, slots: int, ranks: int) -> int:
+        """The tokens that a block of the plan ranks at once. The expert layout compares all of their slots."""
+        cells = 8 * TILES["plan", layout].rows
+        return max(1, cells // slots if layout == "expert" else min(cells // 8, 8 * cells // (slots * max(slots, ranks))))
+
+    def plan_parts(self, layout: str, tokens: int, step: int) -> tuple[int, int]:
         """The tokens in each part of a segment, and the number of parts."""
-        part_tokens = max(1, cdiv(cdiv(tokens, step), min(MAX_PARTS, self.num_sms or MAX_PARTS))) * step
+        part_tokens = max(1, cdiv(cdiv(tokens, step), self.limit(TILES["plan", layout].columns))) * step
         return part_tokens, max(1, cdiv(tokens, part_tokens))
 
     def token_grid(self, kernel: str, tokens: int, hidden: int, width: int, slots: int, aligned: bool) -> Grid:
@@ -81,29 +90,31 @@ class Machine:
             tile, unroll, step = Tile(1, rows, _host_columns(hidden), 1), min(next_power_of_2(width), 8), rows
             blocks = self.limit(cdiv(tokens, 64))
         else:
-            few = self.num_sms is not None or tokens * self.sharers <= self.sms
-            kind = "wide" if few and hidden > 2048 and aligned else "single" if width == 1 and aligned else "many"
+            kind = "single" if width == 1 else "many"
+            if hidden > 2048 and (self.num_sms is not None or tokens * self.sharers <= self.sms):
+                kind = "few" if self.num_sms is None else "capped"
             tile = TILES[kernel, kind] if aligned else Tile(4, 1, 512, 8)
             unroll = 1 if width == 1 and aligned else 8
             step = max(1, tile.warps * 32 // slots)
             blocks = self.limit(self.sms * tile.blocks_per_sm)
         return self._share_out(tile, blocks, tokens, hidden, step, unroll)
 
-    def direct_grid(self, tokens: int, hidden: int, width: int, step: int, aligned: bool) -> Grid | None:
-        """The grid that plans and sends in one, or None for more tokens than a `step` of the plan."""
-        size = next((size for size in DIRECT_TOKENS if tokens <= size <= step), None)
-        if size is None or not aligned:
-            return None
+    def direct_grid(self, tokens: int, hidden: int, width: int) -> Grid | None:
+        """The grid that plans and sends in one, or None if its blocks would be too few for the tokens."""
         if self.sms is None:  # blocks run one after another, so only one may wait for the others
-            return self._share_out(Tile(1, size, _host_columns(hidden), 1), 1, tokens, hidden, size, 1)
-        tile = TILES["direct", "wide" if hidden > 2048 else "narrow"]
-        blocks = self.limit(self.sms // self.sharers)
-        return self._share_out(tile, blocks, tokens, hidden, size, 1 if width == 1 else 8)
+            tile, blocks, unroll = Tile(1, DIRECT_TOKENS, _host_columns(hidden), 1), 1, 1
+        else:
+            blocks, unroll = self.limit(self.sms // self.sharers), 1 if width == 1 else 8
+            tile = TILES["direct", "few" if hidden <= 2048 or 4 * tokens <= blocks else "many"]
+        grid = self._share_out(tile, blocks, tokens, hidden, DIRECT_TOKENS, unroll)
+        return grid if grid.block_tokens <= DIRECT_TOKENS else None
 
     def _share_out(self, tile: Tile, blocks: int, tokens: int, hidden: int, step: int, unroll: int) -> Grid:
+        """At most `blocks` blocks. Tokens are split by column only while the GPU has room."""
         block_tokens = max(1, cdiv(tokens, blocks * tile.rows)) * tile.rows
         groups = max(1, cdiv(tokens, block_tokens))
-        splits = max(1, min(cdiv(hidden, tile.columns), blocks // (groups * self.sharers)))
+        room = min(blocks, (self.sms or 1) * min(8, tile.blocks_per_sm) // self.sharers)
+        splits = max(1, min(cdiv(hidden, tile.columns), room // groups))
         constants = {"TOKENS": step, "UNROLL": unroll, "TILE_ROWS": tile.rows, "TILE_COLUMNS": tile.columns}
         return Grid(groups * splits, block_tokens, splits, tile.warps, constants)
 
@@ -113,7 +124,7 @@ class Machine:
             tile = Tile(1, min(next_power_of_2(max(rows, 1)), 128), _host_columns(hidden), 1)
             blocks, step = cdiv(rows, 512), tile.rows
         else:
-            tile = TILES["chains", "narrow" if hidden <= 2048 or not aligned else "wide" if self.num_sms else "many"]
+            tile = TILES["chains", "narrow" if hidden <= 2048 or not aligned else "capped" if self.num_sms else "many"]
             blocks, step = min(rows, self.sms * tile.blocks_per_sm), max(1, tile.warps * 32 // slots)
         constants = {"TOKENS": step, "TILE_ROWS": tile.rows, "TILE_COLUMNS": tile.columns}
         return Grid(self.limit(blocks), 0, 1, tile.warps, constants)
