@@ -46,7 +46,7 @@ runs:
       with:
         path: ${{ runner.temp }}/ep-kernels
         # Triton keys each kernel by its source, so an older cache is safe to start from.
-        key: ep-kernels-${{ inputs.type || inputs.runner }}--${{ hashFiles('**/kernels/**/*.py', 'ci/requirements.txt') }}
+        key: ep-kernels-${{ inputs.type || inputs.runner }}--${{ hashFiles('*/kernels/*.py', 'ci/requirements.txt') }}
         restore-keys: ep-kernels-${{ inputs.type || inputs.runner }}--
 
     - name: Check, time and gate

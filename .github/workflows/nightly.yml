@@ -21,6 +21,18 @@ jobs:
     permissions:
       contents: read
 
+  selftest:
+    name: Seeded faults are still caught
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          persist-credentials: false
+      - run: ci/python -m ep selftest --seeds=3
+
   record:
     name: History and issue
     needs: legs

@@ -8,9 +8,9 @@ import typer
 
 from ep.contract.errors import InputError, Status
 from ep.report.text import one_line
-from ep.runner import Diagnosis, Job, diagnose, examine_node
+from ep.runner import Diagnosis, Job
 from ep.runner.key import job_for
-from ep.runner.meeting import exchange, place_in_job
+from ep.runner.meeting import TIMEOUT_S, diagnose_job, launched_nodes, own_seat
 
 
 def command(
@@ -25,23 +25,23 @@ def command(
     runner: Annotated[str | None, typer.Option(metavar="KEY", help="The type that this machine must be.")] = None,
     gin: Annotated[bool, typer.Option("--gin", help="The backend uses NCCL's GPU-initiated networking.")] = False,
     probe: Annotated[bool, typer.Option(help="Time a copy on each GPU.")] = True,
-    timeout: Annotated[float, typer.Option(min=1, max=3600, help="Seconds to wait for the other nodes.")] = 120,
+    timeout: Annotated[float, typer.Option(min=1, max=3600, help="Seconds to wait for the other nodes.")] = TIMEOUT_S,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
     """Print the runner key, and what is wrong with GPUs, NICs, software and settings. Exits 3 on a sick runner."""
-    node, started = place_in_job()
-    if started > 1 and nodes not in (None, started):
+    seat, started = own_seat(), launched_nodes()
+    if started and nodes not in (None, started):
         raise InputError(f"--nodes is {nodes}, but the launcher started {started}")
     job = job_for(
         placement=placement,
         ranks=ranks,
-        nodes=started if started > 1 else nodes,
+        nodes=started or nodes,
         expected_key=runner,
         backends=tuple(backend or ()),
         gin=gin,
     )
-    diagnosis = diagnose(exchange(examine_node(job, probe=probe), node, started, timeout))
-    if node == 0:
+    diagnosis = diagnose_job(job, probe=probe, timeout_s=timeout)
+    if not seat or seat.index == 0:
         typer.echo(json.dumps(diagnosis.to_json(), indent=2) if as_json else "\n".join(_lines(job, diagnosis)))
     raise typer.Exit(Status.UNJUDGED if diagnosis.sick else Status.PASSED)
 

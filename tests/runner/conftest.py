@@ -6,7 +6,9 @@ import pytest
 from tests.runner.machines import Card, Machine
 from tests.runner.scratch import Scratch
 
-_OUTSIDE = re.compile(r"(NCCL|OFI|FI|TORCH_NCCL|NVSHMEM|CUDA|GITHUB|SLURM|MASTER|RUNNER|EP_CI|EP_NCCL|EP_JIT)_.*|RANK")
+_OUTSIDE = re.compile(
+    r"(NCCL|OFI|FI|TORCH_NCCL|NVSHMEM|CUDA|GITHUB|SLURM|MASTER|RUNNER|EP_CI|EP_NCCL|EP_JIT)_.*|(LOCAL_)?RANK"
+)
 
 
 @pytest.fixture

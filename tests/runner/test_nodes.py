@@ -1,12 +1,12 @@
 """Several nodes, as processes on loopback."""
 
+import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
-from ep.contract.errors import InputError
+from ep.ranks.launchers import Seat
 from ep.runner import NodeReport, diagnose
-from ep.runner.meeting import exchange, place_in_job
+from ep.runner.meeting import exchange
 from tests.runner.scratch import free_port
 
 TWO_HOSTS = """version = 1
@@ -21,25 +21,24 @@ env = { GREETING = "two words; $HOME" }
 """
 
 
-def test_a_silent_node_is_named_by_all_the_others(plain_environment, monkeypatch):
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    monkeypatch.setenv("MASTER_PORT", str(free_port()))
+def test_a_silent_node_is_named_by_all_the_others():
+    port = free_port() ^ 1
+
+    def meet(index):
+        seat = Seat(index=index, count=3, local_index=0, local_count=1, host="127.0.0.1", port=port)
+        return exchange(NodeReport(host=f"n{index}", key="cpu"), seat, 2)
+
     with ThreadPoolExecutor(2) as pool:
-        first, last = pool.map(lambda node: exchange(NodeReport(host=f"n{node}", key="cpu"), node, 3, 3), (0, 2))
+        first, last = pool.map(meet, (0, 2))
     assert first == last and [node.host for node in first] == ["n0", "unknown", "n2"]
     (sick,) = diagnose(first).sick
-    assert sick.startswith("node 1 (unknown): it did not report within 3 s")
+    assert sick.startswith("node 1 (unknown): it did not report within 2 s")
 
 
-def test_a_batch_script_is_one_node_and_a_step_is_many(plain_environment, monkeypatch):
-    for name, value in {"SLURM_PROCID": "1", "SLURM_NTASKS": "2"}.items():
-        monkeypatch.setenv(name, value)
-    assert place_in_job() == (0, 1)
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
-    assert place_in_job() == (1, 2)
-    monkeypatch.setenv("SLURM_PROCID", "one")
-    with pytest.raises(InputError, match="SLURM_PROCID"):
-        place_in_job()
+def test_a_node_with_a_process_for_each_rank_is_examined_once(scratch):
+    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    done = scratch.run(sys.executable, *torchrun, "--nproc-per-node=2", "-m", "ep", "doctor", "--placement=cpu")
+    assert done.returncode == 0 and re.findall(r"Node \d", done.stdout) == ["Node 0"]
 
 
 def test_torchrun_keeps_the_status_of_a_sick_runner_and_ssh_keeps_words_whole(scratch):
