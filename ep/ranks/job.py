@@ -136,6 +136,15 @@ class Job:
         environment = worker_environment(placement, cpu, one_host) | env
         return Crew(environment, python, cwd, self.ranks_of(self.seat.index), self.seat.local_index * self.share)
 
+    def on_each_node(self, fn: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """`fn(*arguments)` from the first launched process of every node. It must not return None."""
+        for link in self.links:
+            link.send((None, "call", (fn, *arguments)))
+        answers = [fn(*arguments), *(link.receive()[0] for link in self.links)]
+        if error := next((answer for answer in answers if isinstance(answer, Error)), None):
+            raise error
+        return [answer for answer in answers if answer is not None]
+
     def serve(self) -> int:
         """Carry out process 0's orders until it gives the exit status."""
         link, crews = self.links[0], {}
@@ -147,6 +156,8 @@ class Job:
                 try:
                     if method == "crew":
                         crews[name], answer = self.crew(*arguments), None
+                    elif method == "call":
+                        answer = arguments[0](*arguments[1:]) if self.seat.local_index == 0 else None
                     else:
                         answer = getattr(crews.pop(name) if method == "close" else crews[name], method)(*arguments)
                 except Error as error:
