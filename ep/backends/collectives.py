@@ -89,6 +89,11 @@ class Peers:
         return received
 
 
+def all_gather(group: Group, rows: torch.Tensor, timeout_s: float = 60.0) -> torch.Tensor:
+    """A single exchange, for a caller that keeps no Peers."""
+    return Peers(group, timeout_s).all_gather(rows)
+
+
 class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(

@@ -59,7 +59,7 @@ class Straggler:
             yield
             return
         # Long enough for the others to finish this step and be well into the next.
-        nap_s = min(max(0.004, 1.5 * max(self._quickest_s.values(), default=0)), 0.1)
+        nap_s = min(max(0.004, 1.5 * self._quickest_s.get(step, 0.1)), 0.15)
         stop_at, calls = self._random.randint(1, self._calls.get(step, 1)), 0
 
         def count(*_: Any) -> None:

@@ -201,7 +201,10 @@ def options(d: Designer) -> Iterator[Case]:
 
 @edge()
 def split_calls(d: Designer) -> Iterator[Case]:
-    yield d.case(*({"call": "split", "delay": rank, "overwrite": True} for rank in (0, d.ranks - 1)))
+    """The second case has two combines in a row, with no dispatch between them to hold the fast rank back."""
+    split = {"call": "split", "overwrite": True}
+    yield d.case(split | {"delay": 0})
+    yield d.case(split | {"hold": 1}, split | {"delay": d.ranks - 1})
 
 
 @edge()

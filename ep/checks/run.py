@@ -19,6 +19,7 @@ from ep.checks.referee import Failure, Referee
 from ep.checks.settings import Settings
 from ep.checks.shrink import shrink
 from ep.ranks import Ranks
+from ep.ranks.job import JobError
 
 # Seconds for the checks that go on while there is time, on a CPU and on a GPU. Named cases come on top.
 BUDGET_S = {"smoke": (20, 20), "pr": (130, 70), "nightly": (1800, 1800)}
@@ -214,7 +215,11 @@ def run_checks(
     with Ranks(settings.ranks, settings.placement) as ranks:
         checker = Checker(settings, ranks, shrink_s)
         for check in checks:
-            report.outcomes.append(outcome := checker.run(check))
+            try:
+                outcome = checker.run(check)
+            except JobError as error:  # the report must still be written, and name the ranks
+                outcome, stop_early = Outcome(name=check.name, state="failed", message=str(error)), True
+            report.outcomes.append(outcome)
             if progress:
                 progress(outcome, len(report.outcomes), len(checks))
             if stop_early and outcome.state == "failed":

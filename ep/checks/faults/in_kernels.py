@@ -12,112 +12,107 @@ from ep.checks.faults.registry import fault
 
 @fault("shapes", "edges/plain/rank-throughput", "^combine.*column 63")
 class KernelDropsLastColumn(Mutant):
-    edit = Edit("rows", "sum_rows", r"column < hidden\b", "column < hidden - 1")
+    edit = Edit("sum_rows", r"column < hidden\b", "column < hidden - 1")
 
 
 @fault("shapes", "edges/odd-hidden/rank-throughput", "^dispatch")
 class KernelDropsRowTail(Mutant):
-    edit = Edit("rows", "row_length", r"return hidden", "return tl.where(hidden > 256, hidden // 256 * 256, hidden)")
+    edit = Edit("row_length", r"return hidden", "return tl.where(hidden > 256, hidden // 256 * 256, hidden)")
 
 
 @fault("shapes", "edges/uneven-experts/rank-throughput", "^dispatch")
 class KernelAssumesEvenSplit(Mutant):
-    edit = Edit("layout", "first_expert", r" \+ tl\.minimum\(rank, node\.larger\)", "")
+    edit = Edit("first_expert", r" \+ tl\.minimum\(rank, node\.larger\)", "")
 
 
 @fault("other", "edges/plain/rank-throughput", "^combine")
 class KernelTruncates(Mutant):
-    edit = Edit("numbers", "narrow", r"wide \+ 0x7FFF \+ \(\(wide >> 16\) & 1\)", "wide")
+    edit = Edit("narrow", r"wide \+ 0x7FFF \+ \(\(wide >> 16\) & 1\)", "wide")
 
 
 @fault("other", "ranks/3", "^combine")
 class KernelSumsInLowPrecision(Mutant):
-    edit = Edit("rows", "sum_rows", r"total \+= part\b", "total = widen(narrow(total + part, DTYPE), DTYPE)")
+    edit = Edit("sum_rows", r"total \+= part\b", "total = widen(narrow(total + part, DTYPE), DTYPE)")
 
 
 @fault("unused-slots", "edges/unused-slots/rank-throughput", "^dispatch")
 class KernelSendsUnusedToRankZero(Mutant):
-    edit = Edit("layout", "read_slots", r"tl\.where\(good, low, -1\)", "tl.where(good & live, tl.maximum(low, 0), -1)")
+    edit = Edit("read_ids", r"tl\.where\(good, low, -1\)", "tl.where(good & live, tl.maximum(low, 0), -1)")
 
 
 @fault("other", "refusals/bad-ids/rank-throughput", "accepted bad input")
 class KernelHidesBadId(Mutant):
-    edit = Edit("layout", "read_slots", r"~good\)", "good & ~good)")
+    edit = Edit("read_ids", r"~good\)", "good & ~good)")
 
 
 @fault("stale-padding", "edges/stale-padding/rank-throughput", "padding row")
 class KernelLeavesTail(Mutant):
-    edit = Edit("dispatch", "mark_tail", r"received\.to\(tl\.int64\)", "sizes.result_rows.to(tl.int64)")
+    edit = Edit("mark_tail", r"received\.to\(tl\.int64\)", "sizes.result_rows.to(tl.int64)")
 
 
 @fault("stale-padding", "edges/alignment/expert-throughput", "padding row")
 class KernelLeavesGaps(Mutant):
-    edit = Edit("dispatch", "_mark_padding", r"_mark_unused\(result, gap, end,", "_mark_unused(result, end, end,")
+    edit = Edit("_mark_padding", r"_mark_unused\(result, gap, end,", "_mark_unused(result, end, end,")
 
 
 @fault("empty-expert", "edges/empty-experts/expert-latency", "^dispatch")
 class KernelGivesEmptyExpertARow(Mutant):
-    edit = Edit("layout", "_place_segment", r"padded = \(counts \+", "padded = (tl.maximum(counts, 1) +")
+    edit = Edit("_place_segment", r"padded = \(counts \+", "padded = (tl.maximum(counts, 1) +")
 
 
 @fault("capacity", "edges/full-capacity/rank-throughput", "^dispatch")
 class KernelDropsLastRow(Mutant):
-    edit = Edit("dispatch", "write_routes", r"row < sizes\.capacity", "row < sizes.capacity - 1")
+    edit = Edit("write_routes", r"row < sizes\.capacity", "row < sizes.capacity - 1")
 
 
 @fault("capacity", "refusals/too-many-rows/rank-throughput", "accepted bad input")
 class KernelHidesOverflow(Mutant):
-    edit = Edit("layout", "_record_rows", r"rows > capacity", "rows > capacity + 1")
+    edit = Edit("_record_rows", r"rows > capacity", "rows > capacity + 1")
 
 
 @fault("32-bit-offsets", "large-offsets/rank-throughput", "^dispatch|CUDA error", needs_gpu=True)
 class KernelOffsetsAre32Bit(Mutant):
-    edit = Edit(
-        "dispatch", "write_routes", r"wide_row \* sizes\.row_bytes", "(wide_row * sizes.row_bytes & 0xFFFFFFFF)"
-    )
+    edit = Edit("write_routes", r"wide_row \* sizes\.row_bytes", "(wide_row * sizes.row_bytes & 0xFFFFFFFF)")
 
 
 @fault("fp8-scales", "edges/fp8/rank-throughput", "scales")
 class KernelLacksScaleFloor(Mutant):
-    edit = Edit("numbers", "quantise", r"LEAST_AMAX", "1e-12")
+    edit = Edit("quantise", r"LEAST_AMAX", "1e-12")
 
 
 @fault("fp8-scales", "edges/fp8/rank-throughput", "scales")
 class KernelRoundsScaleDown(Mutant):
-    edit = Edit("numbers", "quantise", r"\(scale_bits \+ 0x7FFFFF\)", "scale_bits")
+    edit = Edit("quantise", r"\(scale_bits \+ 0x7FFFFF\)", "scale_bits")
 
 
 @fault("repeated-expert", "edges/repeated-expert/expert-latency", "^dispatch")
 class KernelOverwritesRepeatedSlot(Mutant):
-    edit = Edit(
-        "layout", "_place_by_expert", r"lane\[None, :\] < lane\[:, None\]",
-        "lane[None, :] // expert.shape[1] < lane[:, None] // expert.shape[1]",
-    )  # fmt: skip
+    edit = Edit("_count_part", r"rank = owner\(", r"expert = tl.where(first_for_rank(expert), expert, -1); \g<0>")
 
 
 @fault("strides", "edges/strides/rank-throughput", "^dispatch")
 class KernelIgnoresStride(Mutant):
-    edit = Edit("rows", "send_rows", r"\* tokens\.stride_bytes", "* hidden * IN_BYTES")
+    edit = Edit("send_rows", r"\* tokens\.stride_bytes", "* hidden * IN_BYTES")
 
 
 @fault("nothing-to-send", "edges/nothing-to-send/rank-throughput", "timed out|hung")
 class IdleRankSkipsSignal(Mutant):
-    edit = Edit("dispatch", "ep_dispatch_scatter", r"block_share\(\)", "tl.where(plan.tokens > 0, block_share(), 0)")
+    edit = Edit("ep_dispatch_scatter", r"_end_rows\(node, announce,", "_end_rows(node, announce * plan.tokens,")
 
 
 @fault("buffer-reuse", "edges/slow-rank/rank-throughput", "^dispatch|^combine|^rank")
 class FlagsAreNeverCleared(Mutant):
-    edit = Edit("signals", "rearm", r"-TURN", "0")
+    edit = Edit("rearm", r"-TURN", "0")
 
 
 @fault("buffer-reuse", "edges/split-calls/rank-throughput", "^combine|^rank")
 class CombineSkipsReadyWait(Mutant):
-    edit = Edit("signals", "wait", r"while (.*) != 0:", r"while \1 * (1 if PHASE != READY else 0) != 0:")
+    edit = Edit("wait", r"while (.*) != 0:", r"while \1 * (1 if PHASE != READY else 0) != 0:")
 
 
 @fault("dead-rank", "peers/absent-rank", "does not name")
 class TimeoutNamesWrongRank(Mutant):
-    edit = Edit("signals", "wait", r"cause \* MAX_RANKS \+ peer", "cause * MAX_RANKS + node.rank")
+    edit = Edit("wait", r"cause \* MAX_RANKS \+ peer", "cause * MAX_RANKS + node.rank")
 
 
 @fault("graph-replay", "edges/graph-replay/rank-throughput", "^dispatch", needs_gpu=True)

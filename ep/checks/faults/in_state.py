@@ -16,7 +16,7 @@ from ep.contract.group import Group
 
 
 @fault("buffer-reuse", "edges/slow-rank/rank-throughput", "^dispatch")
-class OwnedRowsAreAView(Hooked):
+class OwnedRowsAreReused(Hooked):
     memory: Tensor | None = None
 
     def after_dispatch(self, got: Dispatched) -> None:

@@ -7,6 +7,7 @@ import sys
 import threading
 from functools import cache
 from importlib import import_module
+from pkgutil import iter_modules
 from types import ModuleType
 from typing import ClassVar, NamedTuple
 
@@ -22,25 +23,24 @@ _copying = threading.Lock()
 
 
 class Edit(NamedTuple):
-    """Inside one function of one kernel module, replace what a pattern matches."""
+    """In the kernel function of this name, wherever it lives, replace what a pattern matches."""
 
-    module: str
     function: str
     pattern: str
     replacement: str
 
-    def apply(self, source: str) -> str:
-        body = re.search(rf"^def {self.function}\(.*?(?=\n\n\n|\Z)", source, re.MULTILINE | re.DOTALL)
-        changed, count = re.subn(self.pattern, self.replacement, body[0]) if body else ("", 0)
-        if not body or not count:
-            raise UnavailableError(
-                f"a seeded fault no longer applies: {_PACKAGE}.{self.module}.{self.function} has no {self.pattern!r}"
-            )
-        return source[: body.start()] + changed + source[body.end() :]
-
-
-def source_of(module: str) -> str:
-    return inspect.getsource(import_module(f"{_PACKAGE}.{module}"))
+    def apply(self) -> dict[str, str]:
+        """The source of each kernel module."""
+        sources, count = {}, 0
+        for module in iter_modules(import_module(_PACKAGE).__path__):
+            source = inspect.getsource(import_module(f"{_PACKAGE}.{module.name}"))
+            if body := re.search(rf"^def {self.function}\(.*?(?=\n\n\n|\Z)", source, re.MULTILINE | re.DOTALL):
+                changed, count = re.subn(self.pattern, self.replacement, body[0])
+                source = source[: body.start()] + changed + source[body.end() :]
+            sources[module.name] = source
+        if not count:
+            raise UnavailableError(f"a seeded fault no longer applies: no kernel {self.function} has {self.pattern!r}")
+        return sources
 
 
 class Mutant(Buffer):
@@ -54,10 +54,11 @@ class Mutant(Buffer):
 
 @cache
 def _changed_kernels(name: str, edit: Edit) -> type[KernelSet]:
+    sources = edit.apply()
+
     def copy(module: str) -> ModuleType:
         if (own_name := f"_ep_{name}_{module}") not in sys.modules:
-            source = edit.apply(source_of(module)) if module == edit.module else source_of(module)
-            source = _KERNEL_IMPORT.sub(lambda found: f"from {copy(found[1]).__name__} import", source)
+            source = _KERNEL_IMPORT.sub(lambda found: f"from {copy(found[1]).__name__} import", sources[module])
             # Triton reads each kernel's source back by its file name.
             file = f"{own_name}.py"
             linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file

@@ -1,0 +1,59 @@
+"""The native backend across nodes, on recorded routing, and in each GPU placement."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from ep.checks.catalog import chosen_checks
+from ep.checks.run import run_checks
+from ep.checks.settings import Settings
+
+GPU, GPUS = pytest.mark.gpu, pytest.mark.multi_gpu
+
+
+def passes(tmp_path, **fields):
+    report = run_checks(Settings(out=tmp_path, **fields), shrink_s=0)
+    assert not [f"{outcome.name}: {outcome.message}" for outcome in report.having("failed")]
+    assert not report.having("skipped")
+    return report
+
+
+@pytest.mark.parametrize(("nodes", "each"), [(2, 2), (3, 2), (2, 4)])
+def test_the_properties_hold_across_nodes(tmp_path, nodes, each):
+    only = ("properties/round-trip", "edges/plain/expert-latency", "refusals/zero-qps-on-nodes")
+    report = passes(tmp_path, placement="cpu", ranks=nodes * each, ranks_per_node=each, tier="smoke", only=only)
+    assert report.edges["shapes"]["several-nodes"] == sum(outcome.cases for outcome in report.outcomes)
+
+
+@pytest.mark.parametrize(
+    ("placement", "ranks", "each"),
+    [
+        pytest.param("streams", 8, None, marks=GPU),
+        pytest.param("processes", 2, None, marks=GPU),
+        pytest.param("processes", 4, 2, marks=GPU),
+        pytest.param("gpus", 2, None, marks=GPUS),
+        pytest.param("gpus", 2, 1, marks=GPUS),
+    ],
+)
+def test_each_gpu_placement(tmp_path, placement, ranks, each):
+    only = ("edges/plain", "edges/graph-replay", "edges/side-stream", "properties/routings")
+    passes(tmp_path, placement=placement, ranks=ranks, ranks_per_node=each, tier="smoke", only=only)
+
+
+def test_the_reference_as_threads_of_one_process(tmp_path):
+    from ep.checks.run import Checker
+    from ep.ranks import Ranks
+
+    only = ("edges/plain", "edges/gradients", "edges/slow-rank", "peers/absent-rank")
+    settings = Settings(backend="reference", placement="cpu", ranks=3, tier="smoke", only=only, out=tmp_path)
+    with Ranks(3, "streams", cpu_threads=True) as ranks:
+        checker = Checker(settings, ranks, shrink_s=0)
+        assert {(o.state, o.message) for o in map(checker.run, chosen_checks(settings))} == {("passed", "")}
+
+
+def test_recorded_routing(tmp_path):
+    if "EP_FIELD_DATA" not in os.environ:
+        pytest.skip("EP_FIELD_DATA is not set")
+    routing = min((Path(os.environ["EP_FIELD_DATA"]) / "routing").glob("*.csv"))
+    passes(tmp_path, routing=routing, only=("routing-file/rank-throughput", "routing-file/expert-throughput"))

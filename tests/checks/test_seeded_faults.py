@@ -1,0 +1,42 @@
+"""The tests of the tests. `ep selftest --full --seeds N` is the long form."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from ep.checks.catalog import chosen_checks, every_check
+from ep.checks.faults.mutation import Edit
+from ep.checks.faults.registry import all_faults
+from ep.checks.selftest import SOUND, Bench
+from ep.checks.settings import Settings
+from ep.contract.errors import UnavailableError
+
+FAULTS = all_faults()
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    with ExitStack() as stack:
+        yield Bench(Settings(out=tmp_path_factory.mktemp("out"), budget=30), stack)
+
+
+@pytest.mark.parametrize("fault", [pytest.param(f, id=f.name, marks=[pytest.mark.gpu] * f.needs_gpu) for f in FAULTS])
+def test_a_seeded_fault_is_caught_by_its_check(bench, fault):
+    trial = bench.try_fault(fault, seed=0, whole_tier=False)
+    if trial.state == "skipped":
+        pytest.skip(trial.message)
+    assert trial.state == "caught", trial.message
+
+
+@pytest.mark.parametrize("backend", [*SOUND, "native"])
+def test_a_right_backend_passes(bench, backend):
+    theirs = {fault.check for fault in FAULTS if fault.in_kernel}
+    checks = [check for check in every_check(Settings()) if check.name in theirs]
+    trial = bench.try_sound(backend, 0, checks if backend == "native" else chosen_checks(Settings(tier="smoke")))
+    assert trial.state == "passed", f"{trial.check}: {trial.message}"
+    assert trial.cases >= len(checks)
+
+
+def test_an_edit_that_no_longer_matches_says_so():
+    with pytest.raises(UnavailableError, match="no longer applies"):
+        Edit("sum_rows", "no such text", "").apply()
