@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from ep import backends
-from ep.contract.errors import InputError, Status, UnavailableError
+from ep.checks.settings import Settings
+from ep.contract.errors import Status, UnavailableError
 from ep.perf.cases import REHEARSAL, Workload, narrow
 from ep.perf.launch import time_workload
 from ep.perf.results import Failure, Key, Measurement, Results, merge
@@ -29,20 +29,33 @@ class Layout:
     ranks_per_node: int | None = None
 
 
-def timed_layout(name: str, wanted: Layout, workloads: Sequence[Workload]) -> Layout:
-    """`wanted`, or the nearest layout in which backend `name` can be timed."""
-    placements = backends.require_available(name).limits.placements
-    rehearsal = all(workload.name == REHEARSAL.name for workload in workloads)
-    if wanted.placement == "cpu" and not rehearsal:
+def can_time(placement: str, workloads: Sequence[Workload]) -> bool:
+    return placement != "cpu" or _is_rehearsal(workloads)
+
+
+def _is_rehearsal(workloads: Sequence[Workload]) -> bool:
+    return all(workload.name == REHEARSAL.name for workload in workloads)
+
+
+def timed_layouts(settings: Sequence[Settings], workloads: Sequence[Workload]) -> dict[str, Layout]:
+    """Where the backend of each of the resolved `settings` is timed, by its name in results."""
+    if not all(can_time(each.placement, workloads) for each in settings):
         raise UnavailableError("timing needs a GPU; --case '*/rehearsal' tries the steps out without one")
-    if wanted.placement in placements and (wanted.placement != "processes" or rehearsal):
-        return wanted
-    if wanted.placement in ("streams", "processes"):
-        # Processes take turns on a GPU, so only one can be timed.
-        alone = next((placement for placement in ("processes", "gpus") if placement in placements), None)
-        if alone:
-            return Layout(placement=alone, ranks=1)
-    raise InputError(f"backend {name} cannot run in the {wanted.placement} placement")
+    # Processes take turns on a GPU, so only one can be timed. Backends that are shown beside it must do the same work.
+    alone = any(each.placement == "processes" for each in settings) and not _is_rehearsal(workloads)
+    return {
+        _portable(each.backend): Layout(
+            placement=each.placement,
+            ranks=1 if alone else each.ranks,
+            ranks_per_node=None if alone else each.ranks_per_node,
+        )
+        for each in settings
+    }
+
+
+def _portable(backend: str) -> str:
+    """A file's name from the working directory, which is the same in every checkout."""
+    return backend.removeprefix(f"{Path.cwd()}/")
 
 
 @dataclass(kw_only=True)
@@ -55,6 +68,7 @@ class Bench:
     commit: str | None
     python: str | None = None
     progress: Progress = lambda line: None
+    selection: list[str] | None = None  # the patterns that chose the workloads, unless they are the gated set
     skipped: dict[Key, str] = field(default_factory=dict)
     """Cases outside a backend's limits, and why."""
     _failed: set[Key] = field(default_factory=set)
@@ -64,14 +78,18 @@ class Bench:
         while self._ranks:
             self._ranks.popitem()[1].close()
 
-    def launch(self, keys: Sequence[Key] | None = None) -> Results:
+    def launch(self, keys: Sequence[Key] | None, label: str) -> Results:
         """One fresh launch of each backend: of all cases, or of `keys`. A case that has failed is not tried again."""
         date = datetime.now(UTC).isoformat(timespec="seconds")
-        results = Results(runner=self.runner, date=date, commit=self.commit, software=software())
+        results = Results(runner=self.runner, date=date, commit=self.commit, selection=self.selection)
+        results.software = software()
         for name, layout in self.layouts.items():
             cases = {(name, case) for workload in self.workloads for case in workload.cases}
             cases = cases.intersection(cases if keys is None else keys) - self._failed - self.skipped.keys()
             if cases:
+                self.progress(
+                    f"[{label}] timing {len(cases)} cases of {name} on {layout.ranks} ranks ({layout.placement})"
+                )
                 ranks = self._ranks_for(layout)
                 try:
                     self._launch_backend(ranks, name, narrow(self.workloads, {case for _, case in cases}), results)
@@ -91,7 +109,6 @@ class Bench:
             if len(streak) >= MOST_FAILURES:
                 results.failures += [Failure(backend=name, case=case, message=streak[-1]) for case in workload.cases]
                 continue
-            self.progress(f"{name} {workload.name}")
             order = name, asdict(workload), self.layouts[name].ranks_per_node
             try:
                 answer = ranks.run(time_workload, *order, timeout_s=WORKLOAD_TIMEOUT_S)[0]
@@ -115,8 +132,7 @@ def alternate(benches: Sequence[Bench], launches: int, keys: Sequence[Key] | Non
     runs: list[list[Results]] = [[] for _ in benches]
     for launch in range(launches):
         for side, bench in list(enumerate(benches))[:: -1 if launch % 2 else 1]:
-            bench.progress(f"launch {launch + 1} of {launches}")
-            runs[side].append(bench.launch(keys))
+            runs[side].append(bench.launch(keys, f"{launch + 1}/{launches}"))
     pooled = [merge(side) for side in runs]
     # A case that failed in any launch has no time: the others may have been fast by being wrong.
     return [

@@ -13,6 +13,7 @@ from ep.workloads.models import MODELS, Model
 
 PREFILL_TOKENS = 4096
 DECODE_TOKENS = 128
+LAUNCHES = 5
 SKEW = 4  # the first rank of each node gets this many times its share of the slots
 
 BOTH = ("dispatch", "combine")

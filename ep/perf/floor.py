@@ -1,6 +1,7 @@
 """The least time that an operation could take, from rates measured in the same launch."""
 
 from dataclasses import dataclass
+from statistics import median
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from ep.workloads.traffic import Traffic
 
 COPY_BYTES = 1 << 30
 LINK_BYTES = 256 << 20  # from each rank
+COPIES = 4
 SAMPLES = 7
 
 
@@ -31,15 +33,25 @@ class Rates:
         )
 
 
+def _copy_rate(source: torch.Tensor, target: torch.Tensor) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    target.copy_(source)  # keeps the GPU busy while the timed copies are queued
+    start.record()
+    for _ in range(COPIES):
+        target.copy_(source)
+    end.record()
+    end.synchronize()
+    return 2 * COPIES * source.nbytes / (start.elapsed_time(end) * 1e3)
+
+
 def measure_rates(watch: Stopwatch, ranks_per_node: int) -> Rates:
     """Collective, on GPUs."""
     group = watch.group
     size = COPY_BYTES if group.rank == 0 or not group.streams else 0
     source = torch.randint(2**62, (size // 8,), device=group.device)
     target = torch.empty_like(source)
-    # Several copies in a sample, so that starting them is no part of the rate.
-    readings = [watch.sample(lambda: [target.copy_(source) for _ in range(4)]) for _ in range(SAMPLES)]
-    copy = 8 * COPY_BYTES / watch.median_us(readings)
+    rates = [_copy_rate(source, target) for _ in range(SAMPLES)] if size else [0.0]
+    copy = group.all_gather_object(median(rates))[0]
     if group.streams:
         return Rates(copy, None, None, shared_gpu=True)
 

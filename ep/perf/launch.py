@@ -71,7 +71,8 @@ def time_workload(group: Group, name: str, fields: dict[str, Any], ranks_per_nod
             case=f"{operation}/{workload.name}",
             launches_us=[time_us],
             transport="; ".join(filter(None, [facts.get("transport"), _nccl_transports(kept["log"])])) or None,
-            settings=chosen.settings(group.size) | {"graph": chosen.graph and not operation.startswith(("eager", "host"))},
+            settings=chosen.settings(group.size)
+            | {"graph": chosen.graph and not operation.startswith(("eager", "host"))},
         )
         if not operation.startswith("host-"):
             sizes: dict[str, Any] = {key: sum(way.busiest()[key] for way in moved) for key in moved[0].busiest()}

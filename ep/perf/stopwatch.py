@@ -2,19 +2,30 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from statistics import median
 
 import torch
 import torch.distributed as dist
 
 from ep.contract.group import Group
-from ep.ranks.graphs import Graph, fork, join
+from ep.ranks.graphs import Graph, capture, fork, join
 
 # Ten times a Hopper's L2. Writing it also keeps the GPU busy until the host has queued the timed work.
 FLUSH_BYTES = 512 << 20
 
-Work = Graph | Callable[[], object]
 Reading = Callable[[], float]
+
+
+@dataclass
+class Recording:
+    """Captured work, between two events that are nodes of its graph, so that launching the graph is not timed."""
+
+    graph: Graph
+    events: list[torch.cuda.Event]  # the start and the end, then those that had to outlive the capture
+
+
+Work = Recording | Callable[[], object]
 
 
 class Stopwatch:
@@ -28,34 +39,43 @@ class Stopwatch:
         if self._on_gpu and self._leads:
             self._flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device=group.device)
 
+    def record(self, work: Callable[[], object]) -> Recording:
+        return Recording(*capture(self.group, lambda: self._between_events(work, captured=True)))
+
     def sample(self, work: Work) -> Reading:
-        """Queue one timed run of `work`. The reading, in microseconds, can be taken after `settle`."""
-        group = self.group
-        if not self._on_gpu:
-            assert not isinstance(work, Graph)
-            return self.host_sample(work)
-        # One graph holds every stream rank's work, so the others need not take part.
-        forked = group.streams and not isinstance(work, Graph)
-        if forked:
-            join(group)
-        if self._leads:
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            self._flush.zero_()
-            if group.size > 1 and not group.streams:
-                dist.all_reduce(self._flush[:1], group=group.process_group)  # lines the GPUs up, not just the hosts
-            start.record()
-        if forked:
-            fork(group)
-        if not isinstance(work, Graph):
-            work()
-        elif self._leads:
-            work.cuda_graph.replay()
-        if forked:
-            join(group)
-        if not self._leads:
+        """One timed run of `work`. The reading, in microseconds, can be taken after `settle`."""
+        if not isinstance(work, Recording):
+            if not self._on_gpu:
+                return self.host_sample(work)
+            if self.group.streams:
+                join(self.group)
+            self._line_up()
+            start, end, *_ = self._between_events(work, captured=False)
+            return lambda: start.elapsed_time(end) * 1e3 if self._leads else 0.0
+        if not self._leads:  # one graph holds every stream rank's work
             return lambda: 0.0
-        end.record()
-        return lambda: start.elapsed_time(end) * 1e3
+        self._line_up()
+        work.graph.cuda_graph.replay()
+        torch.cuda.current_stream().synchronize()  # the next replay records the same events
+        elapsed_us = work.events[0].elapsed_time(work.events[1]) * 1e3
+        return lambda: elapsed_us
+
+    def _line_up(self) -> None:
+        if self._leads:
+            self._flush.zero_()
+        if self.group.size > 1 and not self.group.streams:
+            dist.all_reduce(self._flush[:1], group=self.group.process_group)  # the GPUs meet, not just the hosts
+
+    def _between_events(self, work: Callable[[], object], captured: bool) -> list[torch.cuda.Event]:
+        start, end = events = [torch.cuda.Event(enable_timing=True, external=captured) for _ in range(2)]
+        if self._leads:
+            start.record()
+        events += [fork(self.group)] if self.group.streams else []
+        work()
+        events += join(self.group) if self.group.streams else []
+        if self._leads:
+            end.record()
+        return events
 
     def host_sample(self, work: Callable[[], object]) -> Reading:
         """The time for which `work` holds the host."""

@@ -12,7 +12,6 @@ from ep.perf.cases import DECODE_TOKENS
 from ep.perf.fitting import Fit
 from ep.perf.stopwatch import Reading, Stopwatch, Work
 from ep.ranks import phase
-from ep.ranks.graphs import capture
 
 WARM_UPS = 3
 
@@ -109,12 +108,12 @@ def _time_apart(rig: Rig, style: str) -> dict[str, float]:
     combine: Work = rig.combine
     if graph:
         phase("graph capture")
-        dispatch = capture(watch.group, rig.dispatch)[0]
+        dispatch = watch.record(rig.dispatch)
         if combines:
-            dispatch.replay()
+            dispatch.graph.replay()
             rig.run_experts()
-            combine = capture(watch.group, rig.combine)[0]
-            combine.replay()
+            combine = watch.record(rig.combine)
+            combine.graph.replay()
 
     phase("timing")
     watch.settle()
@@ -144,7 +143,7 @@ def _time_apart(rig: Rig, style: str) -> dict[str, float]:
 def _time_round_trip(rig: Rig, style: str) -> float:
     """Combine follows dispatch at once, on the experts' output from before."""
     watch, graph = rig.watch, rig.fit.graph and not style
-    work: Work = capture(watch.group, rig.round_trip)[0] if graph else rig.round_trip
+    work: Work = watch.record(rig.round_trip) if graph else rig.round_trip
     phase("timing")
     time_us = watch.median_us([watch.sample(work) for _ in range(WARM_UPS + _samples(rig, graph))][WARM_UPS:])
     rig.spoil_results()

@@ -35,6 +35,14 @@ def write_junit(
     write_atomic(path, ElementTree.tostring(root, encoding="utf-8", xml_declaration=True) + b"\n")
 
 
+def write_step_junit(path: Path, step: str, status: Status, message: str) -> None:
+    """Add a step that could not be done to the report at `path`, or start one with it."""
+    test, lines = TestCase(step, classname="ep.suite"), [one_line(line) for line in message.splitlines()]
+    (test.add_failure_info if status == Status.FAILED else test.add_error_info)(lines[0], "\n".join(lines))
+    suites = [*(_read_suites(path) if path.exists() else ()), TestSuite("ep suite", [test])]
+    write_atomic(path, to_xml_report_string(suites, prettyprint=False))
+
+
 def _gate_suite(verdict: Verdict, paths: Paths, skip_unjudged: bool) -> TestSuite:
     tests = []
 

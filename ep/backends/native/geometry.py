@@ -82,7 +82,9 @@ class Geometry:
     def _landing(self, fp8_bytes: int) -> Place:
         rows = self._take(self.area_bytes)
         cells = self.capacity * self.id_columns
-        return Place(rows, rows + fp8_bytes, self._take(8 * cells), self._take(4 * cells), self._take(8 * self.capacity))
+        return Place(
+            rows, rows + fp8_bytes, self._take(8 * cells), self._take(4 * cells), self._take(8 * self.capacity)
+        )
 
 
 def _round_up(size_bytes: int) -> int:

@@ -114,7 +114,9 @@ class NodeEnd:
         records = torch.empty(3 * tokens * top_k + 2 * self.held + 2, dtype=torch.int32, device=ids.device)
         handle = Handle(buffer_id=self.id, serial=self.dispatches, tokens=tokens, top_k=top_k, records=records)
         self.dispatches += 1
-        part_tokens, parts = self.machine.plan_parts(self.config.layout, tokens // geometry.segments, geometry.plan_step)
+        part_tokens, parts = self.machine.plan_parts(
+            self.config.layout, tokens // geometry.segments, geometry.plan_step
+        )
         plan = Plan(
             records.data_ptr(), base + scratch.places, base + scratch.counts, base + scratch.starts,
             handle.summary_address, tokens, top_k, part_tokens, parts,

@@ -48,7 +48,9 @@ class Session:
             if self.pending is not None:
                 raise StateError("another call is pending: wait() for it first")
             if self._on_gpu and torch.cuda.current_device() != self._device.index:
-                raise InputError(f"the current device is {torch.cuda.current_device()}, not the buffer's {self._device}")
+                raise InputError(
+                    f"the current device is {torch.cuda.current_device()}, not the buffer's {self._device}"
+                )
             end.status.raise_flagged()
         except Error as error:
             self.refuse(error)
@@ -118,7 +120,13 @@ class Session:
     def move_out(self, rows: torch.Tensor, handle: Handle, weights: torch.Tensor | None = None) -> Dispatched:
         self.admit(lambda: None)
         ids, saved = handle.routing()
-        arguments = dense_rows(rows), None, ids, saved if weights is None else weights, RowKind(rows.dtype, rows.shape[1])
+        arguments = (
+            dense_rows(rows),
+            None,
+            ids,
+            saved if weights is None else weights,
+            RowKind(rows.dtype, rows.shape[1]),
+        )
         return self.guard(lambda: self.exchange.dispatch(*arguments, exact=handle.exact, like=handle)())
 
     def move_back(self, rows: torch.Tensor, handle: Handle) -> torch.Tensor:

@@ -76,7 +76,9 @@ class Machine:
     def plan_step(self, layout: str, slots: int, ranks: int) -> int:
         """The tokens that a block of the plan ranks at once. The expert layout compares all of their slots."""
         cells = 8 * TILES["plan", layout].rows
-        return max(1, cells // slots if layout == "expert" else min(cells // 8, 8 * cells // (slots * max(slots, ranks))))
+        return max(
+            1, cells // slots if layout == "expert" else min(cells // 8, 8 * cells // (slots * max(slots, ranks)))
+        )
 
     def plan_parts(self, layout: str, tokens: int, step: int) -> tuple[int, int]:
         """The tokens in each part of a segment, and the number of parts."""

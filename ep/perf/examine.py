@@ -1,0 +1,18 @@
+"""The doctor's verdict on the machines that a run's settings use."""
+
+from ep.checks.settings import Settings
+from ep.ranks.job import current_job
+from ep.runner import Diagnosis, Job, diagnose, examine_node
+
+
+def examine(settings: Settings) -> Diagnosis:
+    """`settings` must be resolved, and no ranks running: they would look like somebody else's use of the GPU."""
+    launched = current_job()
+    job = Job(
+        placement=settings.placement,
+        ranks=settings.ranks,
+        nodes=-(-launched.seat.count // launched.seat.local_count) if launched else 1,
+        backends=(settings.backend,),
+        expected_key=settings.runner,
+    )
+    return diagnose(launched.on_each_node(examine_node, job) if launched else [examine_node(job)])

@@ -1,0 +1,51 @@
+"""Time a candidate, and its base if there is one, until the gate has a verdict or the budget is spent."""
+
+import time
+from dataclasses import dataclass
+
+from ep.perf.bench import Bench, alternate
+from ep.perf.cases import LAUNCHES
+from ep.perf.gate import settle
+from ep.perf.references import Stored
+from ep.perf.results import Key, Results
+from ep.perf.verdict import Verdict
+
+REMEASURE_S = 180.0  # no further round of launches starts after this long
+
+
+@dataclass
+class GatedRun:
+    verdict: Verdict
+    results: Results
+    base: Results | None
+
+
+def run_gated(
+    candidate: Bench,
+    stored: Stored,
+    *,
+    base: Bench | None = None,
+    launches: int = LAUNCHES,
+    nightly: bool = False,
+    sick: list[str] | None = None,
+) -> GatedRun:
+    sides = [candidate] if base is None else [candidate, base]
+
+    def measure(keys: list[Key] | None) -> tuple[Results, Results | None]:
+        results, *others = alternate(sides, launches, keys)
+        results.sick = sick or []
+        return results, next(iter(others), None)
+
+    def measure_again(keys: list[Key]) -> tuple[Results, Results | None] | None:
+        if time.monotonic() > deadline:
+            return None
+        candidate.progress(f"measuring {len(keys)} suspect cases again")
+        return measure(keys)
+
+    try:
+        results, base_results = measure(None)
+        deadline = time.monotonic() + REMEASURE_S
+        return GatedRun(*settle(results, stored, base_results, measure_again, nightly=nightly))
+    finally:
+        for side in sides:
+            side.close()

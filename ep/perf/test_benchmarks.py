@@ -1,0 +1,94 @@
+"""The gated benchmarks as pytest tests. The plugin adds this file to a run.
+
+All selected cases are timed together, in fresh launches, before the first test. Each test then hands its launches to
+pytest-benchmark and takes the gate's verdict, since pytest-benchmark's own comparison is no gate.
+"""
+
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+
+from ep.checks.settings import Settings
+from ep.contract.errors import Error, Status
+from ep.perf.bench import Bench, current_commit, timed_layouts
+from ep.perf.cases import narrow, select
+from ep.perf.examine import examine
+from ep.perf.gated_run import GatedRun, run_gated
+from ep.perf.references import load_stored
+from ep.perf.results import write_results
+from ep.report.summary import Paths, describe_case, gb_per_s
+
+pytestmark = [pytest.mark.ep, pytest.mark.perf, pytest.mark.gpu]
+
+CASES = [case for workload in select() for case in workload.cases]
+
+
+class ReplayClock:
+    """A timer that moves only when a measured time is replayed."""
+
+    def __init__(self) -> None:
+        self.now_s = 0.0
+
+    def __call__(self) -> float:
+        return self.now_s
+
+    def replay(self, times_us: list[float]) -> None:
+        self.now_s += times_us.pop(0) / 1e6
+
+
+_CLOCK = ReplayClock()
+
+
+@pytest.fixture(scope="module")
+def timed(request: pytest.FixtureRequest, ep_settings: Settings) -> tuple[Bench, GatedRun, Paths]:
+    items = [item for item in request.session.items if getattr(item, "function", None) is test_benchmark]
+    cases = {item.callspec.params["case"] for item in items}  # type: ignore[attr-defined]
+    workloads = narrow(select(), cases)
+    paths = Paths(ep_settings.out / "results.json", ep_settings.baselines or Path("perf_baselines"))
+    try:
+        diagnosis = examine(ep_settings)
+        bench = Bench(
+            layouts=timed_layouts([ep_settings], workloads),
+            workloads=workloads,
+            runner=diagnosis.key,
+            commit=current_commit(),
+            selection=None if cases == set(CASES) else sorted(cases),
+        )
+        stored = load_stored(paths.baselines or "", diagnosis.key)
+        run = run_gated(bench, stored, nightly=ep_settings.tier == "nightly", sick=diagnosis.sick)
+        write_results(run.results, paths.results)
+        return bench, run, paths
+    except Error as error:
+        problem = error
+    _not_passed(ep_settings, problem.status, f"ep: {problem}")
+
+
+@pytest.mark.benchmark(timer=_CLOCK, group="ep")
+@pytest.mark.parametrize("case", CASES)
+def test_benchmark(benchmark: Any, timed: tuple[Bench, GatedRun, Paths], ep_settings: Settings, case: str) -> None:
+    bench, run, paths = timed
+    (backend,) = bench.layouts
+    judged = next((each for each in run.verdict.cases if each.key == (backend, case)), None)
+    if judged is None:
+        pytest.skip(bench.skipped[backend, case])
+    if measured := judged.measurement:
+        times_us = measured.launches_us
+        benchmark.pedantic(_CLOCK.replay, args=(list(times_us),), rounds=len(times_us), iterations=1)
+        time_us = sorted(times_us)[len(times_us) // 2]
+        benchmark.extra_info.update(
+            logical_gb_per_s=gb_per_s(measured.logical_bytes, time_us),
+            wire_gb_per_s=gb_per_s(measured.wire_bytes, time_us),
+            floor_us=measured.floor_us,
+        )
+    if judged.status != Status.PASSED:
+        _not_passed(ep_settings, judged.status, describe_case(judged, paths))
+    if run.verdict.sick:
+        _not_passed(ep_settings, Status.UNJUDGED, f"the runner is sick: {run.verdict.sick[0]}")
+
+
+def _not_passed(settings: Settings, status: Status, message: str) -> NoReturn:
+    """What could not be judged is a skip, unless a runner type was named: then all of it must be."""
+    if status == Status.UNJUDGED and settings.runner is None:
+        pytest.skip(message)
+    pytest.fail(message, pytrace=False)
