@@ -77,7 +77,8 @@ class ManyNodes:
         self.lanes = Lanes(group, geometry.node_size, config.num_qps or 1, config.timeout_s)
         self._node = group.rank // geometry.node_size
         self._others = [int(node != self._node) for node in range(geometry.segments)]
-        bounds = [first_expert(rank, config.num_experts, group.size) for rank in range(0, group.size + 1, geometry.node_size)]  # fmt: skip
+        firsts = range(0, group.size + 1, geometry.node_size)
+        bounds = [first_expert(rank, config.num_experts, group.size) for rank in firsts]
         self._bounds = torch.tensor(bounds, device=group.device)[:, None, None]
         pieces = min(MOST_PIECES, cdiv(config.max_tokens * config.hidden * config.dtype.itemsize, PIECE_BYTES))
         self._pieces = cdiv(pieces, len(self.lanes)) * len(self.lanes)
