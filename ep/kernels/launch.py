@@ -22,8 +22,6 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 Int32s: Any = tl.pointer_type(tl.int32)
 Int64s: Any = tl.pointer_type(tl.int64)
 
-_loading = threading.Lock()  # stream ranks are threads, and all ask for the same kernel at once
-
 
 @cache
 def _parameters(kernel: Any) -> dict[str, Any]:
@@ -50,6 +48,7 @@ class Variant:
         self.constants = constants
         self._tail = tuple(self.constants.values())
         self._compiled: Any = None
+        self._loading = threading.Lock()  # stream ranks are threads, and all ask for the same kernel at once
 
     def compile(self, target: GPUTarget | None = None) -> Any:
         """Compile down to machine code for `target` (default: the current GPU)."""
@@ -62,7 +61,7 @@ class Variant:
         if INTERPRETED:
             return lambda: interpret(self.kernel, blocks, args, _parameters(self.kernel).values(), self._tail)
         if self._compiled is None:
-            with _loading:
+            with self._loading:
                 if self._compiled is None:
                     compiled = self.compile()
                     compiled[1, 1, 1]  # loads the module

@@ -1,0 +1,141 @@
+"""Compile the native kernels to machine code for each architecture, with no GPU, and check their signals in the PTX.
+
+    ci/python ci/compile_kernels.py [--all] [--arch 90]...
+
+The variants are those that the backend picks for a grid of configs. By default each architecture gets enough of them
+to hold every pair of values that two of a kernel's constants can take; --all takes every one, at thrice the time.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from functools import cache
+
+os.environ["TRITON_INTERPRET"] = "0"
+
+from triton.backends.compiler import GPUTarget
+
+from ep.backends.native.geometry import Geometry, RowKind
+from ep.backends.native.kernel_set import KernelSet
+from ep.backends.native.tiles import Machine
+from ep.contract.config import DTYPES, Config
+from ep.kernels.launch import Variant
+
+ARCHITECTURES = (80, 90, 100, 103, 120)
+TIMEOUT_S = 600
+
+# The flags that each kernel publishes to its peers.
+RELEASES = {"ep_dispatch_direct": 2, "ep_combine_gather": 2, "ep_dispatch_plan": 1, "ep_dispatch_scatter": 1}
+RELEASES |= {"ep_dispatch_wait": 1, "ep_combine_meet": 1, "ep_combine_leave": 1}
+
+
+def signal_faults(name: str, ptx: str) -> list[str]:
+    """What is wrong with the way in which a kernel publishes and awaits flags."""
+    faults, releases, acquires, behind_barrier = [], 0, 0, False
+    for instruction in re.findall(r"\b(?:atom\.global|red\.global|st\.global|bar\.sync|barrier\.sync)[\w.:]*", ptx):
+        words = instruction.split(".")
+        if words[0].startswith("bar") or words[0] == "st":
+            behind_barrier = words[0] != "st"
+            continue
+        if {"release", "acquire"} & set(words) and "sys" not in words:
+            faults.append(f"{instruction} is not at system scope")
+        if "release" in words and not behind_barrier:
+            faults.append(f"no barrier lies between {instruction} and the stores before it")
+        releases += "release" in words
+        acquires += "acquire" in words
+    if releases != RELEASES.get(name, 0):
+        faults.append(f"{releases} flags are released, wanted {RELEASES.get(name, 0)}")
+    if releases and not acquires:
+        faults.append("no flag is read with acquire order")
+    return faults
+
+
+def _kernel_sets(arch: int) -> Iterator[tuple[Config, KernelSet]]:
+    # Ranks, experts and top-k: a node of 8, and one rank alone; then, in BF16 only, a rack with a wide gate.
+    shapes = [(8, 256, 8), (1, 256, 8), (72, 576, 10)]
+    for (ranks, experts, top_k), layout, dtype, scale_format, hidden, num_sms in itertools.product(
+        shapes, ("rank", "expert"), DTYPES.values(), ("fp32", "ue8m0"), (7168, 2048, 2879), (None, 24)
+    ):
+        if ranks == 72 and (dtype, scale_format, hidden, num_sms) != (DTYPES["bfloat16"], "fp32", 2048, None):
+            continue
+        config = Config(
+            num_experts=experts, top_k=top_k, hidden=hidden, max_tokens=4096,
+            layout=layout, dtype=dtype, scale_format=scale_format, num_sms=num_sms,
+        )  # fmt: skip
+        machine = Machine(sms=132, num_sms=num_sms, fp8_unit=arch >= 89)
+        yield config, KernelSet(config, Geometry(config, ranks, ranks, 0, machine), machine, None)
+
+
+@cache
+def variants(arch: int) -> list[Variant]:
+    found: list[Variant] = []
+    for config, kernels in _kernel_sets(arch):
+        found += [kernels.plan, kernels.wait, kernels.meet, kernels.leave, kernels.refuse]
+        plain, aligned = RowKind(config.dtype, config.hidden), config.hidden % 16 == 0
+        fp8 = plain._replace(fp8=True)
+        for tokens in (4096, 128, 1):
+            chosen = [step(plain, tokens, aligned) for step in (kernels.stage, kernels.gather, kernels.nodes)]
+            chosen += [kernels.finish(kind, tokens) for kind in (plain, fp8)]
+            for step in (kernels.scatter, kernels.direct, kernels.pack):
+                chosen += [step(*rows, tokens, aligned) for rows in ((plain, False), (fp8, False), (fp8, True))]
+            found += [each[0] for each in chosen if each]
+    return list(dict.fromkeys(found))
+
+
+def covering(every: list[Variant]) -> list[int]:
+    """Indices of few variants that hold every pair of values of each kernel's constants. A tile is one value."""
+
+    def pairs(variant: Variant) -> set[object]:
+        sizes = {name: value for name, value in variant.constants.items() if type(value) is int and name != "FORMAT"}
+        values = [(name, str(value)) for name, value in variant.constants.items() if name not in sizes]
+        kernel = variant.kernel.fn.__name__
+        tile = (kernel, variant.warps, *sizes.values())
+        return {tile, *((kernel, *pair) for pair in itertools.combinations_with_replacement(values, 2))}
+
+    left, chosen = [pairs(variant) for variant in every], []
+    while any(left):
+        chosen.append(max(range(len(left)), key=lambda index: len(left[index])))
+        covered = left[chosen[-1]]
+        left = [each - covered for each in left]
+    return chosen
+
+
+def check(job: tuple[int, int]) -> list[str]:
+    arch, index = job
+    variant = variants(arch)[index]
+    name = variant.kernel.fn.__name__
+    try:
+        compiled = variant.compile(GPUTarget("cuda", arch, 32))
+        faults = signal_faults(name, compiled.asm["ptx"]) + ["no machine code"] * (not compiled.asm["cubin"])
+    except Exception as error:  # the compiler raises many kinds
+        faults = [f"{type(error).__name__}: {error}"]
+    return [f"sm_{arch} {name} {variant.constants}: {fault}" for fault in faults]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--all", action="store_true")
+    parser.add_argument("--arch", type=int, action="append", choices=ARCHITECTURES)
+    given, began = parser.parse_args(), time.monotonic()
+    architectures = given.arch or ARCHITECTURES
+    jobs = [
+        (arch, index)
+        for arch in architectures
+        for index in (range(len(variants(arch))) if given.all else covering(variants(arch)))
+    ]
+    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
+        answers = pool.imap_unordered(check, jobs)
+        faults = [fault for _ in jobs for fault in answers.next(TIMEOUT_S)]
+    targets, total = ", ".join(f"sm_{arch}" for arch in architectures), sum(len(variants(a)) for a in architectures)
+    summary = f"{len(jobs)} of {total} kernels compiled for {targets} in {time.monotonic() - began:.0f} s"
+    print(*faults, f"{summary}: {len(faults)} faults", sep="\n")
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
