@@ -17,6 +17,7 @@ LAUNCHES = 5
 SKEW = 4  # the first rank of each node gets this many times its share of the slots
 
 BOTH = ("dispatch", "combine")
+HOST = ("host-dispatch", "host-combine")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,12 +87,12 @@ REHEARSAL = Workload(name="rehearsal", model=Model(num_experts=16, top_k=2, hidd
 
 WORKLOADS = [
     *(each for name in ("deepseek-v3", "qwen3-235b", "mixtral-8x7b") for each in _of_model(name, MODELS[name])),
-    _uniform(4096, "bf16"),
+    _uniform(4096, "bf16", (*BOTH, *HOST)),
     _uniform(4096, "fp8", ("dispatch",), fp8=True),
     _uniform(4096, "expert", layout="expert"),
     _uniform(4096, "24-sms", total_sms=24),
     _uniform(410, "bf16"),
-    _uniform(128, "bf16", (*BOTH, "host-dispatch", "host-combine")),
+    _uniform(128, "bf16", (*BOTH, *HOST)),
     *(_uniform(tokens, "bf16", (*BOTH, "round-trip")) for tokens in (16, 1)),
     *(_uniform(tokens, "owned", owned=True) for tokens in (4096, 128)),
     *(_uniform(tokens, "owned-expert", owned=True, layout="expert") for tokens in (4096, 128)),
