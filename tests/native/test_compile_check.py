@@ -1,0 +1,35 @@
+"""The check of the kernels' signals must be able to fail. It compiles, so it has a process of its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+SCRIPT = """
+import compile_kernels
+from triton.backends.compiler import GPUTarget
+from ep.checks.faults.mutation import Edit, _changed_kernels
+from ep.kernels.launch import Variant
+
+for name, old, new in [
+    ("Unchanged", "amount", "amount"),
+    ("NoBarrier", r"tl.debug_barrier\\(\\)", "pass"),
+    ("OneGpu", 'scope="sys"', 'scope="gpu"'),
+    ("Relaxed", 'sem="release"', 'sem="relaxed"'),
+]:
+    kernel = _changed_kernels(name, Edit("signal", old, new)).meet_kernel
+    ptx = Variant(kernel, None, 4, RANKS=8).compile(GPUTarget("cuda", 90, 32)).asm["ptx"]
+    print(name, *compile_kernels.signal_faults("ep_combine_meet", ptx))
+"""
+
+
+def test_a_missing_barrier_a_narrow_scope_and_a_relaxed_flag_are_found():
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "ci")])}
+    done = subprocess.run([sys.executable, "-c", SCRIPT], env=env, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    unchanged, no_barrier, one_gpu, relaxed = done.stdout.splitlines()
+    assert unchanged == "Unchanged"
+    assert "no barrier lies between" in no_barrier
+    assert "not at system scope" in one_gpu
+    assert "0 flags are released, wanted 1" in relaxed

@@ -1,0 +1,38 @@
+"""The examples, started as their docstrings say."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+
+
+def python(*arguments):
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=env, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_layer_learns():
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", python(*TORCHRUN, "examples/train_moe.py"))]
+    assert len(losses) == 12 and losses[-1] < losses[0] / 20
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="with a GPU the loop is captured")
+def test_the_decode_loop_runs_eagerly_on_a_cpu():
+    assert "run eagerly match the dense layer" in python(*TORCHRUN, "examples/decode_graph.py")
+
+
+@pytest.mark.gpu
+def test_the_decode_loop_replays_a_graph_and_its_trace_shows_dispatch(tmp_path):
+    assert "from one CUDA graph match" in python(*TORCHRUN, "examples/decode_graph.py", "--trace", tmp_path)
+    assert json.loads(python("-m", "ep", "trace", tmp_path, "--json"))
+    assert re.search(r"dispatch +\d*\.\d*[1-9]", python("-m", "ep", "trace", tmp_path))

@@ -1,0 +1,63 @@
+"""The memory and the SMs that the native backend takes."""
+
+import itertools
+
+import pytest
+import torch
+
+import ep
+from ep.backends.native.geometry import Geometry, RowKind
+from ep.backends.native.kernel_set import KernelSet
+from ep.backends.native.tiles import Machine
+from ep.ranks import Ranks
+
+SHAPE = {"num_experts": 256, "top_k": 8, "hidden": 7168}
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 8, 16])
+@pytest.mark.parametrize("tokens", [1, 128, 4096])
+@pytest.mark.parametrize("fields", [{}, {"fp8": True}, {"layout": "expert", "max_recv_rows": 40_960}], ids=str)
+def test_borrowed_memory_is_three_times_the_rows_and_16_mb(ranks, tokens, fields):
+    config = ep.Config(**SHAPE, max_tokens=tokens, borrow=True, **fields)
+    assert ep.Buffer.memory_bytes(config, ranks) <= 3 * config.recv_capacity(ranks) * 7168 * 2 + 16_000_000
+
+
+def held_and_freed(group, config):
+    def used():
+        torch.cuda.synchronize()
+        return group.all_gather_object(torch.cuda.memory_allocated())[0]
+
+    x = torch.ones(config.max_tokens, config.hidden, dtype=config.dtype, device=group.device)
+    ids = torch.arange(len(x) * config.top_k, device=group.device).view(len(x), -1) % config.num_experts
+    weights = torch.ones(ids.shape, device=group.device)
+    group.barrier()
+    before = used()
+    with ep.Buffer(group, config) as buffer:
+        got = buffer.dispatch(x, ids, weights, exact=False)
+        buffer.combine(got.rows, got.handle)
+        group.barrier()
+        held = used() - before
+        del got
+    group.barrier()
+    return held, used() - before
+
+
+@pytest.mark.gpu
+def test_memory_bytes_is_what_a_buffer_holds_and_close_frees_it():
+    config = ep.Config(**SHAPE, max_tokens=1024, borrow=True)
+    with Ranks(2, "streams") as ranks:
+        held, left = ranks.run(held_and_freed, config)[0]
+    assert held == pytest.approx(2 * ep.Buffer.memory_bytes(config, 2), rel=0.02)  # torch rounds blocks up to 2 MiB
+    assert left == 0
+
+
+@pytest.mark.parametrize("num_sms", [1, 3, 24])
+def test_no_grid_is_larger_than_num_sms(num_sms):
+    for layout, hidden, tokens in itertools.product(("rank", "expert"), (64, 2879, 7168), (0, 1, 16, 128, 4096)):
+        config = ep.Config(**SHAPE | {"hidden": hidden}, max_tokens=4096, layout=layout, num_sms=num_sms)
+        machine = Machine(sms=132, num_sms=num_sms)
+        kernels = KernelSet(config, Geometry(config, 16, 8, 0, machine), machine, None)
+        kind, aligned = RowKind(config.dtype, hidden), hidden % 16 == 0
+        chosen = [step(kind, False, tokens, aligned) for step in (kernels.scatter, kernels.direct, kernels.pack)]
+        chosen += [step(kind, tokens, aligned) for step in (kernels.stage, kernels.gather, kernels.nodes)]
+        assert all(1 <= each[1].blocks <= num_sms for each in [*chosen, kernels.finish(kind, tokens)] if each)

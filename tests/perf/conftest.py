@@ -1,0 +1,62 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+# The pause is fifty times a rehearsal's own time, so no verdict below rests on the machine's speed.
+KERNEL = """
+import time
+import ep
+
+PAUSE_S = 0
+
+class Mine(ep.backends.load("reference")):
+    def dispatch(self, *arguments, **options):
+        time.sleep(PAUSE_S)
+        return super().dispatch(*arguments, **options)
+
+class WrongWhenTimed(Mine):
+    def combine(self, y, handle, **options):
+        out = super().combine(y, handle, **options)
+        out[:, -1] += self.config.hidden == 256
+        return out
+"""
+SETTINGS = '[tool.ep]\nplacement = "cpu"\nranks = 2\nonly = ["edges/plain/rank-throughput"]\n'
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = folder
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        self._env = os.environ | {"PYTHONPATH": path, "GIT_CONFIG_GLOBAL": os.devnull}
+        self.write("pyproject.toml", SETTINGS)
+
+    def write(self, name, text):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(text)
+
+    def write_kernel(self, name="mine.py", pause_s=0):
+        self.write(name, KERNEL.replace("PAUSE_S = 0", f"PAUSE_S = {pause_s}"))
+
+    def read(self, name):
+        return (self.folder / name).read_text()
+
+    def run(self, *command):
+        return subprocess.run(command, cwd=self.folder, env=self._env, capture_output=True, text=True, timeout=600)
+
+    def ep(self, line, *more):
+        return self.run(sys.executable, "-m", "ep", *line.split(), *more)
+
+    def git(self, line):
+        done = self.run("git", "-c", "user.name=ep", "-c", "user.email=ep@localhost", *line.split())
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)

@@ -1,0 +1,58 @@
+"""`ep bench`, on the rehearsal case, which any placement can run."""
+
+import json
+
+import numpy as np
+import pytest
+
+from ep.contract.errors import InputError
+from ep.perf.cases import REHEARSAL, select
+from ep.perf.results import read_results
+
+
+def test_backends_are_timed_side_by_side_and_a_wrong_one_gets_no_time(project):
+    project.write_kernel()
+    backends = "--backend native --backend allgather --backend mine.py:WrongWhenTimed"
+    done = project.ep(f"bench {backends} --case */rehearsal --launches 2 --ranks 4 --ranks-per-node 2 --out r.json")
+    assert done.returncode == 1, done.stderr
+    assert done.stdout.splitlines()[1].split() == ["native", "allgather", "mine.py:WrongWhenTimed"]
+    results = read_results(project.folder / "r.json")
+    assert {failure.backend for failure in results.failures} == {"mine.py:WrongWhenTimed"}
+    assert "column 255" in results.failures[0].message
+    timed = {measurement.key: measurement for measurement in results.measurements}
+    assert {key: len(each.launches_us) for key, each in timed.items()} == {
+        (backend, case): 2 for backend in ("native", "allgather") for case in REHEARSAL.cases
+    }
+    native, row_bytes = timed["native", "dispatch/rehearsal"], 256 * 2
+    received = [(REHEARSAL.expert_ids(4, 2) // 4 == rank).any(axis=2).sum() for rank in range(4)]
+    assert native.logical_bytes == max(received) * row_bytes
+    assert native.scale_out_bytes == REHEARSAL.tokens * row_bytes  # sync-free calls send full capacity
+    assert native.transport == "shared memory and Gloo"
+
+
+def test_a_cpu_is_not_timed_at_real_sizes(project):
+    done = project.ep("bench")
+    assert done.returncode == 3 and "timing needs a GPU" in done.stderr
+    assert not (project.folder / "results.json").exists()
+
+
+def test_the_gated_set_covers_each_model_phase_format_and_skew(project):
+    gated = {case for workload in select() for case in workload.cases}
+    assert gated >= {
+        f"{operation}/{model}/{phase}/{variant}"
+        for model in ("deepseek-v3", "qwen3-235b", "mixtral-8x7b")
+        for phase in ("prefill", "decode")
+        for variant in ("bf16", "bf16/skewed", "fp8")
+        for operation in ("dispatch", "combine")[: 1 if variant == "fp8" else 2]
+    }
+    assert gated < set(json.loads(project.ep("bench --list --json").stdout))
+    with pytest.raises(InputError, match="no case matches 'dispach"):
+        select(["dispach/*"])
+
+
+def test_a_routing_file_makes_cases_of_its_own_ids(tmp_path):
+    ids = np.arange(600).reshape(100, 6) % 60
+    np.save(tmp_path / "ids.npy", ids)
+    (workload,) = select(["dispatch/routing/decode/bf16"], tmp_path / "ids.npy")
+    assert (workload.model.num_experts, workload.model.top_k) == (64, 6)
+    assert {tuple(token) for token in workload.expert_ids(2, 2).reshape(-1, 6)} == set(map(tuple, ids))
