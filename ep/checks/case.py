@@ -197,12 +197,13 @@ def write_case(path: Path, saved: SavedCase) -> None:
 def read_case(path: Path | str) -> SavedCase:
     stored = decode(_StoredFile, read_document(path, FORMAT, VERSION), path)
     try:
-        case = Case(**vars(stored.case) | {"config": Config.from_json(stored.case.config)})
+        values: dict[str, Any] = vars(stored.case) | {"config": Config.from_json(stored.case.config)}
+        values = vars(stored) | {"case": Case(**values)}
         if not 1 <= stored.attempts <= 1000:
             raise InputError("attempts must be from 1 to 1000")
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return SavedCase(**vars(stored) | {"case": case})
+    return SavedCase(**values)
 
 
 def _changed(value: Any) -> dict[str, Any]:

@@ -82,11 +82,13 @@ class Designer:
     def case(self, *rounds: dict[str, Any], config: Config | None = None, **options: Any) -> Case:
         """Rounds with these fields, each with a seed of its own and, unless it says, a few tokens on each rank."""
         config = config or self.config()
-        common = {"tokens": self.ragged(config)}
+        common: dict[str, Any] = {"tokens": self.ragged(config)}
         if config.fp8 and config.scale_format not in self.target.limits.fp8:
-            common["passthrough"] = True  # type: ignore[assignment]
-        built = (Round(**common | {"seed": 1000 * self.seed + n} | each) for n, each in enumerate(rounds or ({},)))
-        return Case(config=config, rounds=tuple(built), **options)
+            common["passthrough"] = True
+        fields: list[dict[str, Any]] = [
+            common | {"seed": 1000 * self.seed + n} | each for n, each in enumerate(rounds or ({},))
+        ]
+        return Case(config=config, rounds=tuple(Round(**each) for each in fields), **options)
 
 
 def _cause(reasons: list[Any]) -> str:

@@ -115,7 +115,8 @@ def _undeclared(case: Case, target: Target) -> str | None:
 def most_live(case: Case) -> int:
     """The most dispatches on one buffer that any handle must last for, its own included."""
     dispatches: dict[int, int] = {}
-    born, most = {}, 1
+    born: dict[object, int] = {}
+    most = 1
     for call, trip in case.schedule():
         buffer = case.rounds[trip.number].buffer
         if call == "combine":

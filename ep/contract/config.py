@@ -88,6 +88,7 @@ class Config:
     def from_json(cls, values: dict[str, Any]) -> "Config":
         name = values.get("dtype", "bfloat16")
         try:
-            return cls(**values | {"dtype": DTYPES.get(name, name)})
+            values = values | {"dtype": DTYPES.get(name, name)}
+            return cls(**values)
         except TypeError as error:
             raise InputError(f"not a config: {error}") from error

@@ -114,7 +114,7 @@ def wait(node: Node, PHASE: tl.constexpr, RANKS: tl.constexpr) -> tl.tensor:
     cause = tl.where(seen > GONE + GONE // 2, 0, tl.where(seen < GONE // 2, 1, 2))
     first = tl.min(tl.where(present & (seen > REFUSED // 2), cause * MAX_RANKS + peer, 3 * MAX_RANKS))
     if first < 3 * MAX_RANKS:
-        _give_up(node, 1 + PHASE + 4 * first, RANKS)
+        _give_up(node, 4 * first + PHASE + 1, RANKS)
     return first == 3 * MAX_RANKS
 
 

@@ -33,7 +33,7 @@ from ep.workloads.traffic import Exchange, count_routes, traffic
 
 def time_workload(group: Group, name: str, fields: dict[str, Any], ranks_per_node: int | None) -> dict[str, Any]:
     """Time backend `name` on the Workload with these fields. Only rank 0 has an answer."""
-    workload = Workload(**fields | {"model": Model(**fields["model"])})
+    workload = replace(Workload(**fields), model=Model(**fields["model"]))
     backend_class, kept = backends.require_available(name), state(group)
     probe = Config(num_experts=1, top_k=1, hidden=1, max_tokens=1, ranks_per_node=ranks_per_node)
     node_size = group.size // count_nodes(group, probe)

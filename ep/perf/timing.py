@@ -82,10 +82,10 @@ def time_operations(rig: Rig, operations: list[str]) -> dict[str, float]:
         phase("the first combine")
         rig.run_experts()
         rig.combine()
-    times_us = {}
+    times_us: dict[str, float] = {}
     for style in ("", "eager-", "host-"):
         wanted = {name for name in ("dispatch", "combine", "round-trip") if style + name in operations}
-        found = {}
+        found: dict[str, float] = {}
         if wanted - {"round-trip"}:
             found |= _time_apart(rig, style)
         if "round-trip" in wanted and combines:

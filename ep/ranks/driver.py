@@ -49,7 +49,7 @@ class Ranks:
         self._own_code = python is None and cwd is None
         self._running = False
         self._job = current_job()
-        home = python and os.fspath(python), cwd and os.fspath(cwd)
+        home = os.fspath(python) if python else None, os.fspath(cwd) if cwd else None
         self._crew: Crew | JointCrew | None
         if self._job is None:
             self._crew = Crew(worker_environment(placement, self._cpu, one_host=True) | dict(env or {}), *home)

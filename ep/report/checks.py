@@ -27,7 +27,7 @@ def show_progress(outcome: Outcome, done: int, total: int) -> None:
 
 def headline(report: Report) -> str:
     settings, outcomes = report.settings, report.outcomes
-    states = Counter(outcome.state for outcome in outcomes)
+    states = Counter[str](outcome.state for outcome in outcomes)
     words = {"failed": "failed", "passed": "passed", "known": "known faults", "skipped": "skipped"}
     nodes = f" in nodes of {settings.ranks_per_node}" if settings.ranks_per_node else ""
     tally = ", ".join(f"{states[state]} {word}" for state, word in words.items() if states[state])

@@ -14,6 +14,7 @@ from ep.transport import cuda_ipc
 
 def on_all_ranks(group: Group, what: str, step: Callable[[], Any]) -> list[Any]:
     """Collective. Every rank's result of `step`; if it fails on one rank, all raise and say why."""
+    outcome: tuple[Any, str | None]
     try:
         outcome = step(), None
     except (RuntimeError, OSError, UnavailableError) as error:

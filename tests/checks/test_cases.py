@@ -30,7 +30,7 @@ def test_a_version_1_case_opens_whole_and_draws_the_same_inputs(tmp_path):
     write_case(tmp_path / "again.json", saved)
     assert json.loads((tmp_path / "again.json").read_text()) == json.loads(SAMPLE.read_text())
     inputs = draw_trip(saved.case.config, saved.case.rounds[1], Trip(1, 2))
-    assert (inputs.ids.tolist(), zlib.crc32(inputs.pool.numpy().tobytes())) == ([], 0)
+    assert (inputs.ids.tolist(), zlib.crc32(inputs.pool.numpy().tobytes())) == ([[2, 3], [1, 2]], 97996079)
 
 
 @pytest.mark.parametrize(

@@ -110,8 +110,8 @@ def test_the_plugin_runs_the_suite_beside_a_users_tests_with_known_faults(run, t
         '[[fault]]\ncheck = "edges/lanes/rank-throughput"\nreason = "fixed since"\n'
         '[[fault]]\ncheck = "edges/lanes/expert-latency"\nreason = "not ours"\nbackend = "deepep"\n'
     )
-    done = run("pytest -p ep.plugin --ep-backend mine:NoRepeats --ep-tier smoke -k own -q --co")
-    assert "1/" in done.stdout, done.stdout
+    done = run("pytest -p ep.plugin --ep-backend mine:NoRepeats --ep-tier smoke -q --co")
+    assert "test_mine.py::test_own" in done.stdout and "[edges/zero-qps/rank-throughput]" in done.stdout
     with (tmp_path / "pyproject.toml").open("a") as file:
         file.write('backend = "mine:NoRepeats"\ntier = "smoke"\nonly = ["*/repeated-*", "*/lanes", "*/routings"]\n')
     done = run("pytest -p ep.plugin -v")

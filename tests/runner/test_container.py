@@ -1,6 +1,7 @@
 """The set-up script, on a made-up stack with a pip that only records what it is asked."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -43,7 +44,7 @@ def setup(tmp_path):
             (site / f"{name}.dist-info").mkdir(exist_ok=True)
             (site / f"{name}.dist-info/METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
         line = [tmp_path / "venv/bin/python", "-IB", ROOT / "ci/container/setup", *words]
-        done = subprocess.run(line, capture_output=True, text=True, timeout=60)
+        done = subprocess.run(line, env=os.environ | {"PYTHONPATH": ""}, capture_output=True, text=True, timeout=60)
         log = tmp_path / "installs"
         return done, [json.loads(entry) for entry in log.read_text().splitlines()] if log.exists() else []
 

@@ -106,8 +106,8 @@ class Machine:
         if self.sms is None:  # blocks run one after another, so only one may wait for the others
             tile, blocks, unroll = Tile(1, DIRECT_TOKENS, _host_columns(hidden), 1), 1, 1
         else:
-            blocks, unroll = self.limit(self.sms // self.sharers), 1 if width == 1 else 8
-            tile = TILES["direct", "few" if hidden <= 2048 or 4 * tokens <= blocks else "many"]
+            tile = TILES["direct", "few" if hidden <= 2048 or 4 * tokens * self.sharers <= self.sms else "many"]
+            blocks, unroll = self.limit(self.sms * tile.blocks_per_sm // self.sharers), 1 if width == 1 else 8
         grid = self._share_out(tile, blocks, tokens, hidden, DIRECT_TOKENS, unroll)
         return grid if grid.block_tokens <= DIRECT_TOKENS else None
 
