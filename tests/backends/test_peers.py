@@ -1,0 +1,42 @@
+"""The adapters on the real libraries: right where those are right, and wrong where docs/peers.md says they are."""
+
+from pathlib import Path
+
+import pytest
+
+from ep.backends.registry import load, unavailable
+from ep.checks.known import read_known_faults
+from ep.checks.run import run_checks
+from ep.checks.settings import Settings
+
+FAULTS = Path(__file__).with_name("peer-faults.toml")
+PAGE = (Path(__file__).parents[2] / "docs/peers.md").read_text()
+RIGHT = [f"edges/{name}/rank-throughput" for name in ("plain", "nothing-to-send", "slow-rank")]
+WRONG = {
+    "deepep": [f"edges/{name}/rank-throughput" for name in ("stale-padding", "cached-handle", "repeated-expert")]
+    + ["teardown/lone-close"],
+    "deepep-v1": ["edges/wide-hidden/rank-throughput", "edges/odd-hidden/rank-throughput", "teardown/lone-close"],
+    "flashinfer": ["edges/unused-slots/rank-throughput", "edges/strides/rank-throughput"],
+}
+VERSIONS = ("DeepEP 2.1.0", "FlashInfer 0.6.17")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", WRONG)
+def test_a_library_passes_but_for_its_known_faults(tmp_path, backend):
+    if reason := unavailable(load(backend)):
+        pytest.skip(reason)
+    only = (*RIGHT, *WRONG[backend])
+    report = run_checks(Settings(backend=backend, ranks=2, out=tmp_path, known_faults=FAULTS, only=only), shrink_s=0)
+    states = {outcome.name: outcome.state for outcome in report.outcomes}
+    messages = "\n".join(f"{outcome.name}: {outcome.message}" for outcome in report.having("failed"))
+    assert [states[name] for name in RIGHT] == ["passed"] * len(RIGHT), messages
+    if report.facts["library"] not in VERSIONS:
+        pytest.skip(f"the faults are those of other versions than {report.facts['library']}")
+    assert [states[name] for name in WRONG[backend]] == ["known"] * len(WRONG[backend]), messages
+
+
+@pytest.mark.parametrize("backend", WRONG)
+def test_the_page_lists_every_known_fault(backend):
+    faults = read_known_faults(Settings(backend=backend, known_faults=FAULTS))
+    assert faults and [fault.check for fault in faults if f"`{fault.check}`" not in PAGE] == []
