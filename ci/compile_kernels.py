@@ -56,12 +56,12 @@ def signal_faults(name: str, ptx: str) -> list[str]:
 
 
 def _kernel_sets(arch: int) -> Iterator[tuple[Config, KernelSet]]:
-    # Ranks, experts and top-k: a node of 8, and one rank alone; then, in BF16 only, a rack with a wide gate.
-    shapes = [(8, 256, 8), (1, 256, 8), (72, 576, 10)]
+    # Ranks, experts and top-k: a node of 8, and one rank alone; then, in one format only, wide gates and a rack.
+    shapes = [(8, 256, 8), (1, 256, 8), (8, 512, 10), (72, 576, 10)]
     for (ranks, experts, top_k), layout, dtype, scale_format, hidden, num_sms in itertools.product(
         shapes, ("rank", "expert"), DTYPES.values(), ("fp32", "ue8m0"), (7168, 2048, 2879), (None, 24)
     ):
-        if ranks == 72 and (dtype, scale_format, hidden, num_sms) != (DTYPES["bfloat16"], "fp32", 2048, None):
+        if top_k > 8 and (dtype, scale_format, hidden, num_sms) != (DTYPES["bfloat16"], "fp32", 2048, None):
             continue
         config = Config(
             num_experts=experts, top_k=top_k, hidden=hidden, max_tokens=4096,
@@ -78,7 +78,7 @@ def variants(arch: int) -> list[Variant]:
         found += [kernels.plan, kernels.wait, kernels.meet, kernels.leave, kernels.refuse]
         plain, aligned = RowKind(config.dtype, config.hidden), config.hidden % 16 == 0
         fp8 = plain._replace(fp8=True)
-        for tokens in (4096, 128, 1):
+        for tokens in (4096, 128, 16, 1):
             chosen = [step(plain, tokens, aligned) for step in (kernels.stage, kernels.gather, kernels.nodes)]
             chosen += [kernels.finish(kind, tokens) for kind in (plain, fp8)]
             for step in (kernels.scatter, kernels.direct, kernels.pack):
@@ -94,7 +94,7 @@ def covering(every: list[Variant]) -> list[int]:
         sizes = {name: value for name, value in variant.constants.items() if type(value) is int and name != "FORMAT"}
         values = [(name, str(value)) for name, value in variant.constants.items() if name not in sizes]
         kernel = variant.kernel.fn.__name__
-        tile = (kernel, variant.warps, *sizes.values())
+        tile = (kernel, *variant.options.values(), *sizes.values())
         return {tile, *((kernel, *pair) for pair in itertools.combinations_with_replacement(values, 2))}
 
     left, chosen = [pairs(variant) for variant in every], []

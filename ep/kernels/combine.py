@@ -11,14 +11,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ep.kernels.dispatch import LEADS, REMOTE, next_row, received_range, store_list
+from ep.kernels.dispatch import received_range
 from ep.kernels.launch import Int32s, Int64s
 from ep.kernels.layout import owner
 from ep.kernels.numbers import narrow, widen
-from ep.kernels.rows import Tokens, block_range, cells, row_length, sum_rows
+from ep.kernels.routes import LEADS, REMOTE, next_row, store_list
+from ep.kernels.rows import Ahead, Tokens, block_range, cells, prefetch_rows, row_length, sum_rows
 from ep.kernels.signals import FAILED, OFFERS, READ, READY, TURN, Node, block_share, peer_words, rearm, signal, wait
 
 ONE = tl.constexpr(0x3F800000)  # the bits of 1.0
+AHEAD_ROWS = tl.constexpr(8)  # of its own rank's offer, which each block of a small gather brings into L2 for the peers
 
 
 class Offer(NamedTuple):
@@ -135,23 +137,27 @@ def ep_combine_gather(
     """Sum a range of tokens, with as much of the READY and READ phases as the flags ask for."""
     if (announce != 0) & (tl.program_id(0) == 0):
         _announce(node, offer, RANKS)
-    if first_wait != 0:  # noqa: SIM108 (both sides of a Triton conditional expression run)
-        ready = wait(node, READY, RANKS)
-    else:
-        ready = tl.load(node.own + FAILED) == 0
+    ready = tl.load(node.own + FAILED) == 0
     row_bytes = tokens.hidden.to(tl.int64) * (DTYPE.primitive_bitwidth // 8)
-    first, last = block_range(tokens)
-    while first < last:
+    first, last = block_range(tokens, tl.program_id(0))
+    while (first < last) | (first_wait != 0):
         token = first + tl.arange(0, TOKENS)[:, None]
         slot = tl.arange(0, SLOTS)[None, :]
         at = routes + token * top_k + slot
         given = (token < last) & (slot < top_k)
         rank = owner(node, tl.load(at, given, other=-1))
         weight = tl.load(at + plane, given, other=0)
-        route = tl.where(ready, tl.load(at + 2 * plane, given, other=-1), -1)
-        used = route >= 0
-        remote = used & (rank != node.rank)
+        route = tl.load(at + 2 * plane, given, other=-1)
+        remote = (route >= 0) & (rank != node.rank)
         theirs = tl.load(node.peers + rank, remote, other=0)
+        if first_wait != 0:  # as late as it can be: nothing above needs the peers
+            if then_leave != 0:
+                offered = tl.minimum(tl.load(routes + 3 * plane), AHEAD_ROWS * tl.num_programs(0))
+                ahead = Ahead(offer.y, offer.y_stride_bytes, row_bytes, offered)
+                prefetch_rows(ahead, tl.program_id(0), tl.num_programs(0))
+            ready = wait(node, READY, RANKS)
+            first_wait -= 1
+        used = ready & (route >= 0)
         theirs += tl.load(node.own + OFFERS + 2 * rank + (route & 1), remote, other=0)
         source = tl.where(remote, theirs + (route >> 1) * row_bytes, offer.y + (route >> 1) * offer.y_stride_bytes)
         store_list(sources + token * SLOTS, used, token < last, source)

@@ -9,52 +9,24 @@ copies the leader along the chain. The chain is in a 64-bit link for each row, w
 Rows for the sender's own rank go straight to their place in the result.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
 from ep.kernels.launch import Int32s, Int64s
-from ep.kernels.layout import Plan, first_expert, owner
+from ep.kernels.layout import Plan, owner
+from ep.kernels.routes import (
+    LEADS,
+    REMOTE,
+    Place,
+    Sizes,
+    describe_rows,
+    list_targets,
+    mark_padding,
+    next_row,
+    route_slots,
+)
 from ep.kernels.rows import Tokens, block_range, cells, row_length, send_rows
 from ep.kernels.signals import FAILED, ROWS, Node, block_share, rearm, signal, wait
-
-# A link is the weight's bits << 32 | (the next row + 1) << 2 | these.
-REMOTE = tl.constexpr(1)
-LEADS = tl.constexpr(2)
-
-FILL = tl.constexpr(512)  # ids that a block marks as padding in one step
-
-
-class Place(NamedTuple):
-    """Where received rows go: addresses for a result, or offsets into peer memory for a landing area."""
-
-    rows: tl.int64
-    scales: tl.int64
-    ids: tl.int64
-    weights: tl.int64
-    links: tl.int64
-
-
-class Sizes(NamedTuple):
-    row_bytes: tl.int64
-    scale_bytes: tl.int64
-    capacity: tl.int32  # rows of a landing area
-    result_rows: tl.int32
-
-
-@triton.jit
-def next_row(link: tl.tensor) -> tl.tensor:
-    """The row after this one in its chain, or -1."""
-    return (link.to(tl.int32) >> 2) - 1
-
-
-@triton.jit
-def store_list(lists: tl.tensor, used: tl.tensor, live: tl.tensor, values: tl.tensor) -> None:
-    """Store each token's used values at the front of its list, and zeros behind them."""
-    slot = tl.arange(0, used.shape[1])[None, :]
-    before = tl.cumsum(used.to(tl.int32), 1) - used.to(tl.int32)
-    tl.store(lists + tl.where(used, before, used.shape[1] - 1 - (slot - before)), tl.where(used, values, 0), live)
 
 
 @triton.jit
@@ -83,106 +55,6 @@ def _read_plan(
     row += tl.load(plan.counts + part * (EXPERTS + RANKS) + bucket, expert >= 0, other=0)
     row += tl.load(plan.starts + part // plan.segment_parts * (EXPERTS + RANKS) + bucket, expert >= 0, other=0)
     return tl.where(failed == 0, expert, -1), weight, row, chain
-
-
-@triton.jit
-def write_routes(
-    node: Node,
-    plan: Plan,
-    landing: Place,
-    result: Place,
-    sizes: Sizes,
-    targets: tl.tensor,
-    scale_targets: tl.tensor,
-    token: tl.tensor,
-    live: tl.tensor,
-    expert: tl.tensor,
-    weight: tl.tensor,
-    row: tl.tensor,
-    chain: tl.tensor,
-    describe: tl.tensor,
-    chained: tl.tensor,
-    BY_EXPERT: tl.constexpr,
-    SCALED: tl.constexpr,
-) -> None:
-    """List the addresses of the live tokens' rows and, if `describe`, write those rows' ids, weights and links."""
-    SLOTS: tl.constexpr = expert.shape[1]
-    slot = tl.arange(0, SLOTS)[None, :]
-    given = live & (slot < plan.top_k)
-    rank = owner(node, expert)
-    placed = live & (expert >= 0) & (row < sizes.capacity)
-    peer = tl.load(node.peers + rank, live & (expert >= 0), other=0)
-    remote = rank != node.rank
-    leads = (chain & 1) != 0
-    if BY_EXPERT:
-        alone = ~remote | (chained == 0)
-        leads |= alone
-        follower = tl.gather(tl.where(placed, row, -1), tl.maximum((chain >> 1) - 1, 0), 1)
-        follower = tl.where(alone | (chain < 2), -1, follower)
-    else:
-        placed &= leads
-        follower = tl.full(row.shape, -1, tl.int32)
-    sent = placed & leads
-    wide_row = row.to(tl.int64)
-    target = tl.where(remote, peer + landing.rows, result.rows) + wide_row * sizes.row_bytes
-    store_list(targets + token * SLOTS, sent, live, target)
-    if SCALED:
-        target = tl.where(remote, peer + landing.scales, result.scales) + wide_row * sizes.scale_bytes
-        store_list(scale_targets + token * SLOTS, sent, live, target)
-    if describe:
-        route = tl.where(sent, 2 * row + (follower >= 0).to(tl.int32), -1)
-        tl.store(plan.routes + (2 * plan.tokens + token) * plan.top_k + slot, route, given)
-        link = (follower + 1) * 4 + tl.where(leads, LEADS, 0) + tl.where(remote, REMOTE, 0)
-        links = (peer + landing.links).to(tl.pointer_type(tl.int64))
-        tl.store(links + row, (weight.to(tl.int64) << 32) | link.to(tl.int64), placed)
-        ids = tl.where(remote, peer + landing.ids, result.ids).to(tl.pointer_type(tl.int64))
-        weights = tl.where(remote, peer + landing.weights, result.weights).to(tl.pointer_type(tl.int32))
-        local = expert - first_expert(node, rank)
-        if BY_EXPERT:
-            tl.store(ids + row, local, placed)
-            tl.store(weights + row, weight, placed)
-        else:
-            theirs = rank[:, :, None] == rank[:, None, :]
-            cell = (wide_row * plan.top_k)[:, :, None] + slot[:, None, :]
-            filled = placed[:, :, None] & given[:, None, :]
-            tl.store(ids[:, :, None] + cell, tl.where(theirs, local[:, None, :], -1), filled)
-            tl.store(weights[:, :, None] + cell, tl.where(theirs, weight[:, None, :], 0), filled)
-
-
-@triton.jit
-def _mark_unused(result: Place, first: tl.tensor, last: tl.tensor, step: tl.tensor) -> None:
-    while first < last:
-        cell = first + tl.arange(0, FILL)
-        tl.store(result.ids.to(tl.pointer_type(tl.int64)) + cell, -1, cell < last)
-        tl.store(result.weights.to(tl.pointer_type(tl.int32)) + cell, 0, cell < last)
-        first += step
-
-
-@triton.jit
-def mark_tail(result: Place, sizes: Sizes, received: tl.tensor, columns: tl.tensor) -> None:
-    """This block's share of marking the rows past those received."""
-    first = received.to(tl.int64) * columns + tl.program_id(0) * FILL
-    _mark_unused(result, first, sizes.result_rows.to(tl.int64) * columns, tl.num_programs(0) * FILL)
-
-
-@triton.jit
-def _mark_padding(
-    node: Node, plan: Plan, landing: Place, result: Place, sizes: Sizes, padded: tl.tensor, BY_EXPERT: tl.constexpr
-) -> None:
-    """Mark the rows that no rank writes: the tail, and the gaps between aligned experts."""
-    mark_tail(result, sizes, tl.load(plan.summary), 1 if BY_EXPERT else plan.top_k)
-    if BY_EXPERT:
-        held = node.share + (node.rank < node.larger).to(tl.int32)
-        expert = tl.program_id(0)
-        while expert < held * padded:
-            gap = tl.load(plan.summary + 1 + held + expert) + tl.load(plan.summary + 1 + expert)
-            end = tl.load(plan.summary + 2 + held + expert)
-            _mark_unused(result, gap, end, FILL)
-            while gap < end:
-                row = gap + tl.arange(0, FILL)
-                tl.store(node.own + landing.links // 8 + row, 0, row < end)
-                gap += FILL
-            expert += tl.num_programs(0)
 
 
 @triton.jit
@@ -225,21 +97,26 @@ def ep_dispatch_scatter(
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
     """Send a range of tokens. The `final` launch of a dispatch also marks padding."""
-    first, last = block_range(tokens)
-    describe = tl.program_id(0) % tokens.splits == 0
+    block = tl.program_id(0)
+    first, last = block_range(tokens, block)
     while first < last:
         token = first + tl.arange(0, TOKENS)[:, None]
-        expert, weight, row, chain = _read_plan(node, plan, token, token < last, BY_EXPERT, EXPERTS, RANKS, SLOTS)
-        write_routes(
-            node, plan, landing, result, sizes, targets, scale_targets, token, token < last, expert, weight, row, chain,
-            describe, chained, BY_EXPERT, FORMAT != 0,
-        )  # fmt: skip
+        live = token < last
+        expert, weight, row, chain = _read_plan(node, plan, token, live, BY_EXPERT, EXPERTS, RANKS, SLOTS)
+        peer = tl.load(node.peers + owner(node, expert), expert >= 0, other=0)
+        slots = route_slots(node, sizes, live, expert, peer, row, chain, chained, BY_EXPERT)
+        list_targets(node, landing, result, sizes, targets, scale_targets, token, live, slots, FORMAT != 0)
+        if block % tokens.splits == 0:
+            describe_rows(node, plan, landing, result, token, live, slots, weight, BY_EXPERT)
         first += TOKENS
     if final != 0:
-        _mark_padding(node, plan, landing, result, sizes, padded, BY_EXPERT)
+        mark_padding(node, plan, landing, result, sizes, padded, BY_EXPERT)
     # Every warp reads the addresses that some warp has just written.
     tl.debug_barrier()
-    send_rows(tokens, targets, scale_targets, DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS)
+    send_rows(
+        tokens, block, targets, scale_targets,
+        DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, "",
+    )  # fmt: skip
     if announce != 0:
         _end_rows(node, announce, then_wait, RANKS)
 
@@ -346,4 +223,7 @@ def ep_dispatch_pack(
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
     """Write each token into the outbox of every node that it needs."""
-    send_rows(tokens, targets, scale_targets, DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS)
+    send_rows(
+        tokens, tl.program_id(0), targets, scale_targets,
+        DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, "",
+    )  # fmt: skip

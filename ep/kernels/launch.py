@@ -41,10 +41,12 @@ def _signature(kind: Any) -> Any:
 class Variant:
     """A kernel with its compile-time constants fixed. Constants come last in its signature."""
 
-    def __init__(self, kernel: Any, device_index: int | None, warps: int, **constants: Any) -> None:
+    def __init__(
+        self, kernel: Any, device_index: int | None, warps: int, registers: int | None, **constants: Any
+    ) -> None:
         self.kernel = kernel
         self.device_index = device_index  # a loaded kernel belongs to one device
-        self.warps = warps
+        self.options = {"num_warps": warps, "num_stages": 1, "maxnreg": registers}
         self.constants = constants
         self._tail = tuple(self.constants.values())
         self._compiled: Any = None
@@ -54,7 +56,7 @@ class Variant:
         """Compile down to machine code for `target` (default: the current GPU)."""
         signature = {name: _signature(kind) for name, kind in _parameters(self.kernel).items()}
         source = ASTSource(self.kernel, signature, self.constants)
-        return triton.compile(source, target=target, options={"num_warps": self.warps, "num_stages": 1})
+        return triton.compile(source, target=target, options=dict(self.options))
 
     def bind(self, blocks: int, *args: Any) -> Callable[[], None]:
         """Load the kernel, which can sync the device, and return a call that only launches it."""
@@ -66,14 +68,16 @@ class Variant:
                     compiled = self.compile()
                     compiled[1, 1, 1]  # loads the module
                     self._compiled = compiled
-        run = self._compiled[blocks, 1, 1]
-        return lambda: run(*args, *self._tail)
+        run, current_stream = self._compiled[blocks, 1, 1], triton.runtime.driver.active.get_current_stream
+        return lambda: run(*args, *self._tail, stream=current_stream(self.device_index))
 
 
 _shared_variant = cache(Variant)
 
 
-def variant(kernel: Any, device_index: int | None, warps: int, constants: dict[str, Any]) -> Variant:
+def variant(
+    kernel: Any, device_index: int | None, warps: int, registers: int | None, constants: dict[str, Any]
+) -> Variant:
     """The process's one Variant of this kind. Constants that the kernel does not take are ignored."""
     taken = {name: constants[name] for name, kind in _parameters(kernel).items() if kind is tl.constexpr}
-    return _shared_variant(kernel, device_index, warps, **taken)
+    return _shared_variant(kernel, device_index, warps, registers, **taken)

@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 
 from ep.kernels.launch import INTERPRETED, Int32s
+from ep.kernels.rows import Ahead, prefetch_rows
 from ep.kernels.signals import (
     BAD_SLOT,
     COUNTS,
@@ -97,11 +98,13 @@ def _next_for_rank(rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def place_by_rank(rank: tl.tensor, counts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _place_by_rank(rank: tl.tensor, counts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each slot's place among the tokens for its rank, after `counts` earlier ones; and the new counts."""
-    hits = tl.max((rank[:, None, :] == tl.arange(0, counts.shape[0])[None, :, None]).to(tl.int32), 2)
+    theirs = rank[:, None, :] == tl.arange(0, counts.shape[0])[None, :, None]
+    hits = tl.max(theirs.to(tl.int32), 2)
     places = counts[None, :] + tl.cumsum(hits, 0) - hits
-    return tl.gather(places, tl.maximum(rank, 0), 1), counts + tl.sum(hits, 0)
+    # Not tl.gather, which Triton 3.6 fails to compile where the slots outnumber the ranks.
+    return tl.sum(tl.where(theirs, places[:, :, None], 0), 1), counts + tl.sum(hits, 0)
 
 
 @triton.jit
@@ -154,7 +157,7 @@ def _count_part(
             chain += 2 * (_next_for_rank(rank) + 1)
             place = _place_by_expert(expert, expert_counts)
         else:
-            place, rank_counts = place_by_rank(rank, rank_counts)
+            place, rank_counts = _place_by_rank(rank, rank_counts)
         expert_counts += count_experts(expert, EXPERTS)
         tl.store(plan.routes + at, expert, live)
         tl.store(plan.routes + plane + at, weight, live)
@@ -192,7 +195,7 @@ def _sum_parts(
 
 
 @triton.jit
-def post_counts(node: Node, segment: tl.tensor, counts: tl.tensor, COLUMN: tl.constexpr, STRIDE: tl.constexpr) -> None:
+def _post(node: Node, segment: tl.tensor, counts: tl.tensor, COLUMN: tl.constexpr, STRIDE: tl.constexpr) -> None:
     """Write a segment's counts into every rank's table."""
     cell = HEAD_BYTES // 4 + (segment * node.ranks + node.rank) * STRIDE + COLUMN + tl.arange(0, counts.shape[0])
     first = 0
@@ -288,6 +291,7 @@ def _place_segment(
 def ep_dispatch_plan(
     node: Node,
     plan: Plan,
+    ahead: Ahead,
     ids: Int32s,
     id_words: tl.int32,
     weights: Int32s,
@@ -309,7 +313,9 @@ def ep_dispatch_plan(
     # Hands this block's counts to whichever block finishes last.
     tl.debug_barrier()
     if tl.num_programs(0) > 1:
-        if tl.atomic_add(node.own + PLANNED, 1, sem="acq_rel", scope="gpu") < tl.num_programs(0) - 1:
+        finished = tl.atomic_add(node.own + PLANNED, 1, sem="acq_rel", scope="gpu")
+        if finished < tl.num_programs(0) - 1:
+            prefetch_rows(ahead, finished, tl.num_programs(0) - 1)
             return
         tl.store(node.own + PLANNED, 0)
         tl.debug_barrier()
@@ -317,10 +323,10 @@ def ep_dispatch_plan(
     segment = 0
     while segment < segments:
         slots = _sum_parts(plan, segment, 0, EXPERTS, EXPERTS + RANKS, BY_EXPERT, DEPTH)
-        post_counts(node, segment, slots, 0, EXPERTS + RANKS)
+        _post(node, segment, slots, 0, EXPERTS + RANKS)
         if not BY_EXPERT:
             rows = _sum_parts(plan, segment, EXPERTS, RANKS, EXPERTS + RANKS, True, DEPTH)
-            post_counts(node, segment, rows, EXPERTS, EXPERTS + RANKS)
+            _post(node, segment, rows, EXPERTS, EXPERTS + RANKS)
         segment += 1
     sources = segments * node.ranks
     if node.ranks > 1:

@@ -34,9 +34,18 @@ class Tokens(NamedTuple):
     splits: tl.int32  # blocks that share each token's columns
 
 
+class Ahead(NamedTuple):
+    """Rows that will be read soon."""
+
+    address: tl.int64
+    stride_bytes: tl.int64
+    row_bytes: tl.int32
+    rows: tl.int32
+
+
 @triton.jit
-def block_range(tokens: Tokens) -> tuple[tl.tensor, tl.tensor]:
-    first = tokens.first + tl.program_id(0) // tokens.splits * tokens.block_tokens
+def block_range(tokens: Tokens, block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    first = tokens.first + block // tokens.splits * tokens.block_tokens
     return first, tl.minimum(first + tokens.block_tokens, tokens.last)
 
 
@@ -77,19 +86,18 @@ else:
 
 
 @triton.jit
-def prefetch_rows(tokens: Tokens, DTYPE: tl.constexpr, FORMAT: tl.constexpr) -> None:
-    """Start this block's tokens on their way into L2, for a kernel that must wait before it sends them."""
-    first, last = block_range(tokens)
-    row_bytes = tokens.hidden * (1 if FORMAT == PASS_FP8 else DTYPE.primitive_bitwidth // 8)
-    byte = tl.minimum(tl.arange(0, 128) * 128, row_bytes - 1)
-    while first < last:
-        _prefetch(tokens.address + (first - tokens.first) * tokens.stride_bytes + byte)
-        first += 1
+def prefetch_rows(ahead: Ahead, first: tl.tensor, step: tl.tensor) -> None:
+    """Start every `step`th row on its way into L2, while memory would otherwise idle through a wait."""
+    byte = tl.minimum(tl.arange(0, 128) * 128, ahead.row_bytes - 1)
+    while first < ahead.rows:
+        _prefetch(ahead.address + first * ahead.stride_bytes + byte)
+        first += step
 
 
 @triton.jit
 def send_rows(
     tokens: Tokens,
+    block: tl.tensor,
     targets: tl.tensor,
     scale_targets: tl.tensor,
     DTYPE: tl.constexpr,
@@ -100,6 +108,7 @@ def send_rows(
     UNROLL: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    CACHE: tl.constexpr,
 ) -> None:
     """Read each of this block's tokens once, quantise it if asked, and write it to all of its targets."""
     IN_BYTES: tl.constexpr = 1 if FORMAT == PASS_FP8 else DTYPE.primitive_bitwidth // 8
@@ -107,12 +116,12 @@ def send_rows(
     SCALE_BYTES: tl.constexpr = 1 if FORMAT == MAKE_FP8_UE8M0 else 4
     hidden = row_length(tokens.hidden, ALIGNED)
     groups = (hidden + GROUP - 1) // GROUP
-    first, last = block_range(tokens)
+    first, last = block_range(tokens, block)
     while first < last:
         token = first + tl.arange(0, TILE_ROWS)[:, None]
         live = token < last
         source = tokens.address + (token - tokens.first) * tokens.stride_bytes
-        tile = tl.program_id(0) % tokens.splits
+        tile = block % tokens.splits
         while tile * TILE_COLUMNS < hidden:
             column = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
             inside = column < hidden
@@ -139,7 +148,8 @@ def send_rows(
                     if FORMAT != PLAIN:
                         scale_rows += (tl.load(scale_targets + token * SLOTS + slot + step, live, other=0),)
                 for step in tl.static_range(UNROLL):
-                    tl.store(cells(rows[step], column, OUT_BYTES, ALIGNED), values, (rows[step] != 0) & inside)
+                    target = cells(rows[step], column, OUT_BYTES, ALIGNED)
+                    tl.store(target, values, (rows[step] != 0) & inside, cache_modifier=CACHE)
                     if FORMAT != PLAIN:
                         scale_row = cells(scale_rows[step], group, SCALE_BYTES, False)
                         tl.store(scale_row, scales, (scale_rows[step] != 0) & scaled)
@@ -164,7 +174,7 @@ def sum_rows(
     """Sum each of this block's tokens from its sources in FP32, add its bias, and round once."""
     BYTES: tl.constexpr = DTYPE.primitive_bitwidth // 8
     hidden = row_length(tokens.hidden, ALIGNED)
-    first, last = block_range(tokens)
+    first, last = block_range(tokens, tl.program_id(0))
     while first < last:
         token = first + tl.arange(0, TILE_ROWS)[:, None]
         live = token < last

@@ -46,6 +46,7 @@ class Stopwatch:
         """One timed run of `work`. The reading, in microseconds, can be taken after `settle`."""
         if not isinstance(work, Recording):
             if not self._on_gpu:
+                self.settle()
                 return self.host_sample(work)
             if self.group.streams:
                 join(self.group)
@@ -78,8 +79,7 @@ class Stopwatch:
         return events
 
     def host_sample(self, work: Callable[[], object]) -> Reading:
-        """The time for which `work` holds the host."""
-        self.settle()
+        """The time for which `work` holds the host. Nothing is waited for, as in a model's own stream of calls."""
         began_ns = time.perf_counter_ns()
         work()
         elapsed_us = (time.perf_counter_ns() - began_ns) / 1e3

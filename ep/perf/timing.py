@@ -32,13 +32,13 @@ class Rig:
 
     def dispatch(self) -> None:
         self._raw = self.backend.dispatch(self.trip.x, self._ids, self.trip.topk_weights, **self._options)
+        self._handle = self._raw.handle
 
     def combine(self) -> None:
         self._out = self.backend.combine(self._y, self._handle)
 
     def round_trip(self) -> None:
         self.dispatch()
-        self._handle = self._raw.handle
         self.combine()
 
     def received(self) -> Dispatched:
@@ -94,16 +94,18 @@ def time_operations(rig: Rig, operations: list[str]) -> dict[str, float]:
     return times_us
 
 
-def _samples(rig: Rig, graph: bool) -> int:
+def _samples(rig: Rig, graph: bool, host: bool = False) -> int:
     if rig.watch.group.device.type == "cpu":
         return 2
-    return 10 if not graph else 100 if rig.fit.config.max_tokens <= DECODE_TOKENS else 25
+    return 50 if host else 10 if not graph else 100 if rig.fit.config.max_tokens <= DECODE_TOKENS else 25
 
 
 def _time_apart(rig: Rig, style: str) -> dict[str, float]:
     """Dispatch and combine take turns, as in a model, and each has its own clock."""
     watch, combines, graph = rig.watch, rig.fit.combines, rig.fit.graph and not style
-    sample: Callable[[Any], Reading] = watch.host_sample if style == "host-" else watch.sample
+    host = style == "host-"
+    sample: Callable[[Any], Reading] = watch.host_sample if host else watch.sample
+    samples = _samples(rig, graph, host)
     dispatch: Work = rig.dispatch
     combine: Work = rig.combine
     if graph:
@@ -118,13 +120,13 @@ def _time_apart(rig: Rig, style: str) -> dict[str, float]:
     phase("timing")
     watch.settle()
     dispatches, combinings = [], []
-    for _ in range(_samples(rig, graph) + WARM_UPS * (watch.group.device.type == "cuda")):
+    for _ in range(samples + WARM_UPS * (watch.group.device.type == "cuda")):
         dispatches.append(sample(dispatch))
         if combines:
-            if not graph:
+            if not (graph or host):
                 rig.run_experts()
             combinings.append(sample(combine))
-    kept = slice(-_samples(rig, graph), None)
+    kept = slice(-samples, None)
     times_us = {"dispatch": watch.median_us(dispatches[kept])}
 
     rig.spoil_results()

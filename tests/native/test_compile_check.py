@@ -19,7 +19,7 @@ for name, old, new in [
     ("Relaxed", 'sem="release"', 'sem="relaxed"'),
 ]:
     kernel = _changed_kernels(name, Edit("signal", old, new)).meet_kernel
-    ptx = Variant(kernel, None, 4, RANKS=8).compile(GPUTarget("cuda", 90, 32)).asm["ptx"]
+    ptx = Variant(kernel, None, 4, None, RANKS=8).compile(GPUTarget("cuda", 90, 32)).asm["ptx"]
     print(name, *compile_kernels.signal_faults("ep_combine_meet", ptx))
 """
 

@@ -9,7 +9,7 @@ from triton import cdiv
 from ep.backends.native.tiles import MAX_PARTS, Machine
 from ep.contract.config import SCALE_GROUP, Config
 from ep.contract.experts import first_expert
-from ep.kernels.dispatch import Place
+from ep.kernels.routes import Place
 from ep.kernels.signals import HEAD_BYTES
 
 

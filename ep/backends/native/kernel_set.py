@@ -51,15 +51,15 @@ class KernelSet:
         self.leave = self._variant(self.leave_kernel, 1)
         self.refuse = self._variant(self.refuse_kernel, 1)
         # Choosing a variant would otherwise be much of an eager call's host time.
-        for name in ("scatter", "direct", "finish", "stage", "gather"):
+        for name in ("plan_parts", "scatter", "direct", "finish", "stage", "gather"):
             setattr(self, name, lru_cache(maxsize=256)(getattr(self, name)))
 
-    def _variant(self, kernel: Any, warps: int, **constants: Any) -> Variant:
-        return variant(kernel, self._device_index, warps, self._constants | constants)
+    def _variant(self, kernel: Any, warps: int, registers: int | None = None, **constants: Any) -> Variant:
+        return variant(kernel, self._device_index, warps, registers, self._constants | constants)
 
     def _on_grid(self, kernel: Any, grid: Grid, kind: RowKind, aligned: bool, **constants: Any) -> tuple[Variant, Grid]:
         constants = {"DTYPE": _TRITON_DTYPES[kind.dtype], "ALIGNED": aligned} | grid.constants | constants
-        return self._variant(kernel, grid.warps, **constants), grid
+        return self._variant(kernel, grid.tile.warps, grid.tile.registers, **constants), grid
 
     def _format(self, kind: RowKind, given_fp8: bool) -> dict[str, Any]:
         if kind.fp8 and not given_fp8:
@@ -69,19 +69,22 @@ class KernelSet:
         dtype = tl.float32 if kind.dtype.itemsize == 4 and not kind.fp8 else tl.bfloat16
         return {"FORMAT": (rows.PASS_FP8 if kind.fp8 else rows.PLAIN).value, "FP8_UNIT": False, "DTYPE": dtype}
 
-    def scatter(self, kind: RowKind, given_fp8: bool, tokens: int, aligned: bool) -> tuple[Variant, Grid]:
+    def plan_parts(self, tokens: int) -> tuple[int, int]:
         geometry = self._geometry
-        grid = self._machine.token_grid("scatter", tokens, kind.hidden, geometry.width, geometry.slots, aligned)
+        return self._machine.plan_parts(self._config.layout, tokens // geometry.segments, geometry.plan_step)
+
+    def scatter(self, kind: RowKind, given_fp8: bool, tokens: int, aligned: bool) -> tuple[Variant, Grid]:
+        shape = tokens, kind.hidden, self._geometry.width, self._geometry.slots
+        grid = self._machine.token_grid("scatter", *shape, aligned, quantises=kind.fp8 and not given_fp8)
         return self._on_grid(self.scatter_kernel, grid, kind, aligned, **self._format(kind, given_fp8))
 
     def direct(self, kind: RowKind, given_fp8: bool, tokens: int, aligned: bool) -> tuple[Variant, Grid] | None:
         geometry = self._geometry
-        fits = geometry.node_size <= direct.MOST_RANKS and tokens <= direct.MOST_TOKENS and geometry.slots <= 8
-        if geometry.by_expert or not fits or not aligned:
+        fits = geometry.node_size <= direct.MOST_RANKS and geometry.slots <= direct.MOST_SLOTS
+        if geometry.by_expert or tokens > direct.MOST_TOKENS or not fits or not aligned:
             return None
         grid = self._machine.direct_grid(tokens, kind.hidden, geometry.width)
-        constants = self._format(kind, given_fp8) | {"ALL_TOKENS": direct.MOST_TOKENS}
-        return grid and self._on_grid(self.direct_kernel, grid, kind, aligned, **constants)
+        return grid and self._on_grid(self.direct_kernel, grid, kind, aligned, **self._format(kind, given_fp8))
 
     def finish(self, kind: RowKind, size: int) -> tuple[Variant, Grid]:
         aligned = kind.hidden % 16 == 0

@@ -12,15 +12,15 @@ from ep.backends.native.geometry import Geometry, RowKind
 from ep.backends.native.handle import Handle
 from ep.backends.native.kernel_set import KernelSet
 from ep.backends.native.status import Status
-from ep.backends.native.tiles import Grid, Machine
+from ep.backends.native.tiles import AHEAD_BYTES, Grid, Machine
 from ep.contract.config import Config
 from ep.contract.dispatched import Dispatched
 from ep.contract.experts import local_experts
 from ep.contract.group import Group
 from ep.kernels.combine import Offer
-from ep.kernels.dispatch import Place, Sizes
 from ep.kernels.layout import Plan
-from ep.kernels.rows import Tokens
+from ep.kernels.routes import Place, Sizes
+from ep.kernels.rows import Ahead, Tokens
 from ep.kernels.signals import HEAD_BYTES, Node
 from ep.transport.peer_memory import PeerMemory
 
@@ -109,26 +109,27 @@ class NodeEnd:
 
     def begin(self, ids: torch.Tensor) -> tuple[Handle, Plan]:
         """Begin a dispatch of `ids`: all segments' across nodes."""
-        geometry, scratch, base = self.geometry, self.geometry.scratch, self._base
+        scratch, base = self.geometry.scratch, self._base
         tokens, top_k = ids.shape
         records = torch.empty(3 * tokens * top_k + 2 * self.held + 2, dtype=torch.int32, device=ids.device)
         handle = Handle(buffer_id=self.id, serial=self.dispatches, tokens=tokens, top_k=top_k, records=records)
         self.dispatches += 1
-        part_tokens, parts = self.machine.plan_parts(
-            self.config.layout, tokens // geometry.segments, geometry.plan_step
-        )
+        part_tokens, parts = self.kernels.plan_parts(tokens)
         plan = Plan(
             records.data_ptr(), base + scratch.places, base + scratch.counts, base + scratch.starts,
             handle.summary_address, tokens, top_k, part_tokens, parts,
         )  # fmt: skip
         return handle, plan
 
-    def plan(self, plan: Plan, ids: torch.Tensor, weights: torch.Tensor, tell_host: bool) -> Launch:
-        """Fill in `plan` from contiguous `ids` and `weights`."""
-        geometry = self.geometry
+    def plan(self, plan: Plan, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, tell_host: bool) -> Launch:
+        """Fill in `plan` from contiguous `ids` and `weights`. Scatter will begin with `x`."""
+        geometry, (tokens, hidden) = self.geometry, x.shape
+        row_bytes = hidden * x.itemsize
+        rows = min(tokens, AHEAD_BYTES // self.machine.sharers // row_bytes) if self.machine.sms else 0
+        ahead = Ahead(x.data_ptr(), x.stride(0) * x.itemsize, row_bytes, rows)
         blocks = self.machine.limit(plan.segment_parts * geometry.segments)
         return self.kernels.plan.bind(
-            blocks, self._node, plan, ids.data_ptr(), ids.itemsize // 4, weights.data_ptr(), geometry.segments,
+            blocks, self._node, plan, ahead, ids.data_ptr(), ids.itemsize // 4, weights.data_ptr(), geometry.segments,
             self.config.expert_alignment, geometry.capacity, int(tell_host),
         )  # fmt: skip
 

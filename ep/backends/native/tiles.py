@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
 
-DIRECT_TOKENS = 16  # for each block of the kernel that plans and sends in one
+AHEAD_BYTES = 16 << 20  # of tokens, which the plan brings into L2 for scatter: a third of a Hopper's
+DIRECT_TOKENS = 16  # the most for each block of the kernel that plans and sends in one
 MAX_PARTS = 128  # in a segment; one block sums them
 
 
@@ -18,25 +19,32 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     blocks_per_sm: int  # for this rank's grid
+    registers: int | None = None  # for a thread. Left to itself, ptxas saves them by issuing loads one at a time.
+    step: int | None = None  # tokens whose addresses are worked out at once; by default, a slot for each thread
 
 
-# "many" fills the GPU with small blocks. "single" is the same where a token has one address, and so needs more
-# tokens in flight. "few" is for blocks that all wait for peers, where every extra warp repeats the bookkeeping.
+# "many" fills the GPU with small blocks; "narrow" does so for short rows, "medium" for longer ones and to quantise,
+# "single" where a token has one address, and so needs more tokens in flight. "few" is for blocks that all wait for
+# peers, where every extra warp repeats the bookkeeping; "split" shares out the columns of fewer tokens still.
 # "capped" gets the most from each SM under `num_sms`. The plan's columns are its most parts.
 TILES = {
     ("plan", "rank"): Tile(8, 64, 64, 1),
     ("plan", "expert"): Tile(4, 16, 128, 1),
-    ("scatter", "many"): Tile(4, 1, 2048, 32),
+    ("scatter", "many"): Tile(8, 1, 8192, 32),
+    ("scatter", "narrow"): Tile(4, 1, 2048, 32),
+    ("scatter", "medium"): Tile(4, 1, 4096, 32),
     ("scatter", "single"): Tile(4, 4, 1024, 8),
-    ("scatter", "few"): Tile(4, 1, 8192, 1),
+    ("scatter", "few"): Tile(4, 1, 8192, 1, step=1),
     ("scatter", "capped"): Tile(16, 1, 8192, 1),
-    ("direct", "many"): Tile(4, 1, 8192, 1),
-    ("direct", "few"): Tile(4, 1, 1024, 1),
+    ("scatter", "split"): Tile(4, 1, 1024, 1, step=1),
+    ("direct", "few"): Tile(4, 1, 8192, 1),
+    ("direct", "split"): Tile(4, 1, 1024, 1),
     ("gather", "many"): Tile(4, 1, 1024, 32),
     ("gather", "single"): Tile(4, 4, 1024, 8),
-    ("gather", "few"): Tile(8, 1, 4096, 1),
+    ("gather", "few"): Tile(16, 1, 8192, 1, 128, 1),
+    ("gather", "split"): Tile(4, 1, 1024, 1, 128, 1),
     ("gather", "capped"): Tile(32, 1, 8192, 1),
-    ("chains", "many"): Tile(8, 1, 8192, 8),
+    ("chains", "many"): Tile(8, 1, 8192, 32),
     ("chains", "narrow"): Tile(4, 1, 1024, 8),
     ("chains", "capped"): Tile(32, 4, 8192, 1),
 }
@@ -46,7 +54,7 @@ class Grid(NamedTuple):
     blocks: int
     block_tokens: int
     splits: int
-    warps: int
+    tile: Tile
     constants: dict[str, int]
 
 
@@ -85,31 +93,47 @@ class Machine:
         part_tokens = max(1, cdiv(cdiv(tokens, step), self.limit(TILES["plan", layout].columns))) * step
         return part_tokens, max(1, cdiv(tokens, part_tokens))
 
-    def token_grid(self, kernel: str, tokens: int, hidden: int, width: int, slots: int, aligned: bool) -> Grid:
+    def token_grid(
+        self, kernel: str, tokens: int, hidden: int, width: int, slots: int, aligned: bool, quantises: bool = False
+    ) -> Grid:
         """The grid of scatter or gather, for tokens with up to `width` addresses each."""
         if self.sms is None:
             rows = min(next_power_of_2(max(tokens, 1)), 64, max(1, 4096 // slots**2))
             tile, unroll, step = Tile(1, rows, _host_columns(hidden), 1), min(next_power_of_2(width), 8), rows
             blocks = self.limit(cdiv(tokens, 64))
         else:
-            kind = "single" if width == 1 else "many"
-            if hidden > 2048 and (self.num_sms is not None or tokens * self.sharers <= self.sms):
-                kind = "few" if self.num_sms is None else "capped"
+            kind = self._kind(kernel, tokens, hidden, width, quantises)
             tile = TILES[kernel, kind] if aligned else Tile(4, 1, 512, 8)
             unroll = 1 if width == 1 and aligned else 8
-            step = max(1, tile.warps * 32 // slots)
+            step = tile.step or max(1, tile.warps * 32 // slots)
             blocks = self.limit(self.sms * tile.blocks_per_sm)
         return self._share_out(tile, blocks, tokens, hidden, step, unroll)
 
+    def _kind(self, kernel: str, tokens: int, hidden: int, width: int, quantises: bool) -> str:
+        if hidden > 2048 and self.num_sms is not None:
+            return "capped"
+        if hidden > 2048 and tokens * self.sharers <= (self.sms or 1):
+            return "split" if self._can_split(tokens) else "few"
+        if width == 1 or kernel == "gather":
+            return "single" if width == 1 else "many"
+        return "narrow" if hidden <= 2048 else "medium" if quantises or hidden <= 4096 else "many"
+
+    def _can_split(self, tokens: int) -> bool:
+        return 4 * tokens * self.sharers <= (self.sms or 1)
+
     def direct_grid(self, tokens: int, hidden: int, width: int) -> Grid | None:
-        """The grid that plans and sends in one, or None if its blocks would be too few for the tokens."""
-        if self.sms is None:  # blocks run one after another, so only one may wait for the others
+        """The grid that plans and sends in one, or None if its blocks would be too few. One keeps the counts."""
+        if self.sms is None:
             tile, blocks, unroll = Tile(1, DIRECT_TOKENS, _host_columns(hidden), 1), 1, 1
         else:
-            tile = TILES["direct", "few" if hidden <= 2048 or 4 * tokens * self.sharers <= self.sms else "many"]
-            blocks, unroll = self.limit(self.sms * tile.blocks_per_sm // self.sharers), 1 if width == 1 else 8
-        grid = self._share_out(tile, blocks, tokens, hidden, DIRECT_TOKENS, unroll)
-        return grid if grid.block_tokens <= DIRECT_TOKENS else None
+            tile = TILES["direct", "split" if hidden <= 2048 or self._can_split(tokens) else "few"]
+            # All blocks spin, so all must be resident. An SM has registers for two of four warps, whatever they use.
+            blocks, unroll = self.sms * tile.blocks_per_sm // self.sharers, 1 if width == 1 else 8
+        grid = self._share_out(tile, max(1, self.limit(blocks + 1) - 1), tokens, hidden, DIRECT_TOKENS, unroll)
+        if grid.block_tokens > DIRECT_TOKENS or self.num_sms == 1:
+            return None
+        sizes = {"TOKENS": 1 if grid.block_tokens == 1 else DIRECT_TOKENS, "ALL_TOKENS": 16 if tokens <= 16 else 128}
+        return grid._replace(blocks=grid.blocks + 1, constants=grid.constants | sizes)
 
     def _share_out(self, tile: Tile, blocks: int, tokens: int, hidden: int, step: int, unroll: int) -> Grid:
         """At most `blocks` blocks. Tokens are split by column only while the GPU has room."""
@@ -118,7 +142,7 @@ class Machine:
         room = min(blocks, (self.sms or 1) * min(8, tile.blocks_per_sm) // self.sharers)
         splits = max(1, min(cdiv(hidden, tile.columns), room // groups))
         constants = {"TOKENS": step, "UNROLL": unroll, "TILE_ROWS": tile.rows, "TILE_COLUMNS": tile.columns}
-        return Grid(groups * splits, block_tokens, splits, tile.warps, constants)
+        return Grid(groups * splits, block_tokens, splits, tile, constants)
 
     def row_grid(self, rows: int, hidden: int, slots: int, aligned: bool) -> Grid:
         """The grid of finish or stage, which share out the received rows themselves."""
@@ -129,7 +153,7 @@ class Machine:
             tile = TILES["chains", "narrow" if hidden <= 2048 or not aligned else "capped" if self.num_sms else "many"]
             blocks, step = min(rows, self.sms * tile.blocks_per_sm), max(1, tile.warps * 32 // slots)
         constants = {"TOKENS": step, "TILE_ROWS": tile.rows, "TILE_COLUMNS": tile.columns}
-        return Grid(self.limit(blocks), 0, 1, tile.warps, constants)
+        return Grid(self.limit(blocks), 0, 1, tile, constants)
 
 
 def _host_columns(hidden: int) -> int:

@@ -52,7 +52,7 @@ class KernelLeavesTail(Mutant):
 
 @fault("stale-padding", "edges/alignment/expert-throughput", "padding row")
 class KernelLeavesGaps(Mutant):
-    edit = Edit("_mark_padding", r"_mark_unused\(result, gap, end,", "_mark_unused(result, end, end,")
+    edit = Edit("mark_padding", r"_mark_unused\(result, gap, end,", "_mark_unused(result, end, end,")
 
 
 @fault("empty-expert", "edges/empty-experts/expert-latency", "^dispatch")
@@ -62,7 +62,7 @@ class KernelGivesEmptyExpertARow(Mutant):
 
 @fault("capacity", "edges/full-capacity/rank-throughput", "^dispatch")
 class KernelDropsLastRow(Mutant):
-    edit = Edit("write_routes", r"row < sizes\.capacity", "row < sizes.capacity - 1")
+    edit = Edit("route_slots", r"row < sizes\.capacity", "row < sizes.capacity - 1")
 
 
 @fault("capacity", "refusals/too-many-rows/rank-throughput", "accepted bad input")
@@ -72,7 +72,7 @@ class KernelHidesOverflow(Mutant):
 
 @fault("32-bit-offsets", "large-offsets/rank-throughput", "^dispatch|CUDA error", needs_gpu=True)
 class KernelOffsetsAre32Bit(Mutant):
-    edit = Edit("write_routes", r"wide_row \* sizes\.row_bytes", "(wide_row * sizes.row_bytes & 0xFFFFFFFF)")
+    edit = Edit("list_targets", r"wide_row \* sizes\.row_bytes", "(wide_row * sizes.row_bytes & 0xFFFFFFFF)")
 
 
 @fault("fp8-scales", "edges/fp8/rank-throughput", "scales")

@@ -1,0 +1,178 @@
+"""What a dispatch writes beside the rows: their addresses, ids, weights and links, and the marks on padding."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ep.kernels.layout import Plan, first_expert, owner
+from ep.kernels.signals import Node
+
+# A link is the weight's bits << 32 | (the next row + 1) << 2 | these.
+REMOTE = tl.constexpr(1)
+LEADS = tl.constexpr(2)
+
+FILL = tl.constexpr(512)  # ids that a block marks as padding in one step
+
+
+class Place(NamedTuple):
+    """Where received rows go: addresses for a result, or offsets into peer memory for a landing area."""
+
+    rows: tl.int64
+    scales: tl.int64
+    ids: tl.int64
+    weights: tl.int64
+    links: tl.int64
+
+
+class Sizes(NamedTuple):
+    row_bytes: tl.int64
+    scale_bytes: tl.int64
+    capacity: tl.int32  # rows of a landing area
+    result_rows: tl.int32
+
+
+class Routed(NamedTuple):
+    """Where each of [tokens, slots] goes."""
+
+    expert: tl.tensor
+    rank: tl.tensor
+    peer: tl.tensor  # the address of that rank's peer memory
+    row: tl.tensor
+    placed: tl.tensor  # it has a row
+    leads: tl.tensor  # its row is sent, rather than copied along a chain
+    follower: tl.tensor  # the chain's next row, or -1
+
+
+@triton.jit
+def next_row(link: tl.tensor) -> tl.tensor:
+    """The row after this one in its chain, or -1."""
+    return (link.to(tl.int32) >> 2) - 1
+
+
+@triton.jit
+def store_list(lists: tl.tensor, used: tl.tensor, live: tl.tensor, values: tl.tensor) -> None:
+    """Store each token's used values at the front of its list, and zeros behind them."""
+    slot = tl.arange(0, used.shape[1])[None, :]
+    before = tl.cumsum(used.to(tl.int32), 1) - used.to(tl.int32)
+    tl.store(lists + tl.where(used, before, used.shape[1] - 1 - (slot - before)), tl.where(used, values, 0), live)
+
+
+@triton.jit
+def route_slots(
+    node: Node,
+    sizes: Sizes,
+    live: tl.tensor,
+    expert: tl.tensor,
+    peer: tl.tensor,
+    row: tl.tensor,
+    chain: tl.tensor,
+    chained: tl.tensor,
+    BY_EXPERT: tl.constexpr,
+) -> Routed:
+    rank = owner(node, expert)
+    placed = live & (expert >= 0) & (row < sizes.capacity)
+    leads = (chain & 1) != 0
+    if BY_EXPERT:
+        alone = (rank == node.rank) | (chained == 0)
+        leads |= alone
+        follower = tl.gather(tl.where(placed, row, -1), tl.maximum((chain >> 1) - 1, 0), 1)
+        follower = tl.where(alone | (chain < 2), -1, follower)
+    else:
+        placed &= leads
+        follower = tl.full(row.shape, -1, tl.int32)
+    return Routed(expert, rank, peer, row, placed, leads, follower)
+
+
+@triton.jit
+def list_targets(
+    node: Node,
+    landing: Place,
+    result: Place,
+    sizes: Sizes,
+    targets: tl.tensor,
+    scale_targets: tl.tensor,
+    token: tl.tensor,
+    live: tl.tensor,
+    slots: Routed,
+    SCALED: tl.constexpr,
+) -> None:
+    """List the addresses to which each live token is sent."""
+    SLOTS: tl.constexpr = slots.row.shape[1]
+    remote, sent, wide_row = slots.rank != node.rank, slots.placed & slots.leads, slots.row.to(tl.int64)
+    target = tl.where(remote, slots.peer + landing.rows, result.rows) + wide_row * sizes.row_bytes
+    store_list(targets + token * SLOTS, sent, live, target)
+    if SCALED:
+        target = tl.where(remote, slots.peer + landing.scales, result.scales) + wide_row * sizes.scale_bytes
+        store_list(scale_targets + token * SLOTS, sent, live, target)
+
+
+@triton.jit
+def describe_rows(
+    node: Node,
+    plan: Plan,
+    landing: Place,
+    result: Place,
+    token: tl.tensor,
+    live: tl.tensor,
+    slots: Routed,
+    weight: tl.tensor,
+    BY_EXPERT: tl.constexpr,
+) -> None:
+    """Write the ids, weights and links of the live tokens' rows, and the routes by which combine finds them."""
+    row, peer, placed, remote = slots.row, slots.peer, slots.placed, slots.rank != node.rank
+    slot = tl.arange(0, row.shape[1])[None, :]
+    given = live & (slot < plan.top_k)
+    route = tl.where(placed & slots.leads, 2 * row + (slots.follower >= 0).to(tl.int32), -1)
+    tl.store(plan.routes + (2 * plan.tokens + token) * plan.top_k + slot, route, given)
+    link = (slots.follower + 1) * 4 + tl.where(slots.leads, LEADS, 0) + tl.where(remote, REMOTE, 0)
+    links = (peer + landing.links).to(tl.pointer_type(tl.int64))
+    tl.store(links + row, (weight.to(tl.int64) << 32) | link.to(tl.int64), placed)
+    ids = tl.where(remote, peer + landing.ids, result.ids).to(tl.pointer_type(tl.int64))
+    weights = tl.where(remote, peer + landing.weights, result.weights).to(tl.pointer_type(tl.int32))
+    local = slots.expert - first_expert(node, slots.rank)
+    if BY_EXPERT:
+        tl.store(ids + row, local, placed)
+        tl.store(weights + row, weight, placed)
+    else:
+        theirs = slots.rank[:, :, None] == slots.rank[:, None, :]
+        cell = (row.to(tl.int64) * plan.top_k)[:, :, None] + slot[:, None, :]
+        filled = placed[:, :, None] & given[:, None, :]
+        tl.store(ids[:, :, None] + cell, tl.where(theirs, local[:, None, :], -1), filled)
+        tl.store(weights[:, :, None] + cell, tl.where(theirs, weight[:, None, :], 0), filled)
+
+
+@triton.jit
+def _mark_unused(result: Place, first: tl.tensor, last: tl.tensor, step: tl.tensor) -> None:
+    while first < last:
+        cell = first + tl.arange(0, FILL)
+        tl.store(result.ids.to(tl.pointer_type(tl.int64)) + cell, -1, cell < last)
+        tl.store(result.weights.to(tl.pointer_type(tl.int32)) + cell, 0, cell < last)
+        first += step
+
+
+@triton.jit
+def mark_tail(result: Place, sizes: Sizes, received: tl.tensor, columns: tl.tensor) -> None:
+    """This block's share of marking the rows past those received."""
+    first = received.to(tl.int64) * columns + tl.program_id(0) * FILL
+    _mark_unused(result, first, sizes.result_rows.to(tl.int64) * columns, tl.num_programs(0) * FILL)
+
+
+@triton.jit
+def mark_padding(
+    node: Node, plan: Plan, landing: Place, result: Place, sizes: Sizes, padded: tl.tensor, BY_EXPERT: tl.constexpr
+) -> None:
+    """Mark the rows that no rank writes: the tail, and the gaps between aligned experts."""
+    mark_tail(result, sizes, tl.load(plan.summary), 1 if BY_EXPERT else plan.top_k)
+    if BY_EXPERT:
+        held = node.share + (node.rank < node.larger).to(tl.int32)
+        expert = tl.program_id(0)
+        while expert < held * padded:
+            gap = tl.load(plan.summary + 1 + held + expert) + tl.load(plan.summary + 1 + expert)
+            end = tl.load(plan.summary + 2 + held + expert)
+            _mark_unused(result, gap, end, FILL)
+            while gap < end:
+                row = gap + tl.arange(0, FILL)
+                tl.store(node.own + landing.links // 8 + row, 0, row < end)
+                gap += FILL
+            expert += tl.num_programs(0)
