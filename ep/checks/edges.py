@@ -49,7 +49,7 @@ def edges_of(case: Case, nodes: int) -> set[str]:
         "interleaved-handles": any(first.hold and first.buffer == then.buffer for first, then in pairwise(rounds)),
         "two-buffers": len({each.buffer for each in rounds}) > 1,
         "deterministic": case.deterministic,
-        "odd-hidden": config.hidden % 128 != 0 and config.hidden & (config.hidden - 1) != 0,
+        "odd-hidden": config.hidden % 128 != 0 and config.hidden not in (16, 32, 64),
         "wide-hidden": config.hidden >= 8192,
         "uneven-experts": config.num_experts % case.ranks != 0,
         "odd-ranks": case.ranks % 2 == 1 and case.ranks > 1,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ep.contract.errors import InputError, UnavailableError
-from ep.contract.stored import read_bytes
+from ep.contract.stored import read_bytes, write_atomic
 
 _CHOICES = {"tier": ("smoke", "pr", "nightly"), "placement": ("cpu", "processes", "streams", "gpus")}
 _LEAST = {"ranks": 1, "ranks_per_node": 1, "seed": 0}
@@ -38,6 +38,14 @@ class Settings:
     only: tuple[str, ...] = ()
     runner: str | None = None
     baselines: Path | None = None
+
+    def clear_out(self, *reports: str) -> None:
+        """Make the folder for reports. An earlier run's must not stand for one that does not finish."""
+        if self.out == Settings.out and not self.out.exists():
+            write_atomic(self.out / ".gitignore", "*\n")
+        self.out.mkdir(parents=True, exist_ok=True)
+        for name in reports:
+            (self.out / name).unlink(missing_ok=True)
 
     def resolved(self) -> "Settings":
         import torch

@@ -63,9 +63,7 @@ def command(
             names = [check.name for check in checks]
             typer.echo(json.dumps(names, indent=2) if as_json else "\n".join(names))
             return 0
-        settings.out.mkdir(parents=True, exist_ok=True)
-        for name in ("junit.xml", "checks.json"):  # an earlier run's must not stand for one that does not finish
-            (settings.out / name).unlink(missing_ok=True)
+        settings.clear_out("junit.xml", "checks.json")
         with scratch_for_hypothesis():
             report = run_checks(settings, show_progress, checks=checks, stop_early=exitfirst)
         show_report(report, as_json)

@@ -55,7 +55,7 @@ class Suite:
         from ep.perf.bench import can_time, current_commit
         from ep.perf.examine import examine
 
-        self._clear()
+        self.settings.clear_out(*_FILES)
         step = "start"
         try:
             self.settings = settings = self.settings.resolved()
@@ -86,18 +86,13 @@ class Suite:
         from ep.report.junit import write_step_junit  # only this needs junit-xml
 
         if step == "build":
-            self._clear()
+            self.settings.clear_out(*_FILES)
         write_step_junit(self.settings.out / "junit.xml", step, status, message)
         first, _, rest = message.partition("\n")
         if rest:
             typer.echo("\n".join(quoted_lines(rest)), err=True)
             self._markdown.append("\n".join(f"    {line}" for line in quoted_lines(rest)))
         return self._finish(status, first)
-
-    def _clear(self) -> None:
-        self.settings.out.mkdir(parents=True, exist_ok=True)
-        for name in _FILES:  # an earlier run's must not stand for this one
-            (self.settings.out / name).unlink(missing_ok=True)
 
     def _note(self, line: str) -> None:
         say(line)

@@ -21,6 +21,8 @@ MOST_RANKS = 8
 MOST_SLOTS = 8
 MOST_TOKENS = 128
 
+MOST_EXPERTS = 1024  # more would not fit in registers
+
 
 @triton.jit
 def _every_expert(

@@ -11,7 +11,7 @@ from triton.runtime import interpreter
 
 
 def interpret(kernel: Any, blocks: int, args: Iterable[Any], kinds: Iterable[Any], constants: Iterable[Any]) -> None:
-    with np.errstate(all="ignore"), _without_repeated_work():  # NaN and infinity are ordinary data
+    with np.errstate(all="ignore"), _without_repeated_work(), _with_true_masks():  # NaN and infinity are data
         kernel[(blocks,)](*map(_argument, args, kinds), *constants)
 
 
@@ -43,3 +43,19 @@ def _without_repeated_work() -> Iterator[None]:
         yield
     finally:
         builder.options, interpreter._patch_lang = options, set_up
+
+
+@contextmanager
+def _with_true_masks() -> Iterator[None]:
+    """The interpreter gives a comparison its operands' type, so a scalar one broadcasts to integers: no mask in 3.9."""
+    builder = interpreter.interpreter_builder
+    splat = builder.create_splat
+
+    def splat_truly(shape: Any, value: Any) -> Any:
+        return splat(shape, interpreter.TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value)
+
+    builder.create_splat = splat_truly
+    try:
+        yield
+    finally:
+        del builder.create_splat

@@ -62,10 +62,10 @@ def _of_model(name: str, model: Model, source: str = "gate") -> list[Workload]:
         # Combine never carries FP8, so it would repeat the BF16 case.
         fp8 = replace(plain, name=f"{name}/{phase}/fp8", fp8=True, operations=("dispatch",))
         workloads += [plain, fp8]
-        if source == "gate":
-            workloads.append(replace(plain, name=f"{plain.name}/skewed", routing="skewed"))
         if name == "deepseek-v3":
             workloads += [replace(each, name=f"{each.name}/expert", layout="expert") for each in (plain, fp8)]
+        if source == "gate":
+            workloads.append(replace(plain, name=f"{plain.name}/skewed", routing="skewed"))
     return workloads
 
 

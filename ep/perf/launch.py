@@ -37,7 +37,11 @@ def time_workload(group: Group, name: str, fields: dict[str, Any], ranks_per_nod
     backend_class, kept = backends.require_available(name), state(group)
     probe = Config(num_experts=1, top_k=1, hidden=1, max_tokens=1, ranks_per_node=ranks_per_node)
     node_size = group.size // count_nodes(group, probe)
-    ids = group.all_gather_object(workload.expert_ids(group.size, node_size) if group.rank == 0 else None)[0]
+    routing = workload.model, workload.tokens, workload.routing
+    if kept.get("routing") != routing:  # drawing takes longer than timing, and neighbours often share it
+        drawn = workload.expert_ids(group.size, node_size) if group.rank == 0 else None
+        kept["routing"], kept["ids"] = routing, group.all_gather_object(drawn)[0]
+    ids = kept["ids"]
     try:
         chosen = fit(backend_class, group, workload, ids, ranks_per_node)
     except UnsupportedError as error:

@@ -87,7 +87,7 @@ def time_operations(rig: Rig, operations: list[str]) -> dict[str, float]:
         wanted = {name for name in ("dispatch", "combine", "round-trip") if style + name in operations}
         found: dict[str, float] = {}
         if wanted - {"round-trip"}:
-            found |= _time_apart(rig, style)
+            found |= _time_apart(rig, style, "combine" in wanted)
         if "round-trip" in wanted and combines:
             found["round-trip"] = _time_round_trip(rig, style)
         times_us |= {style + name: time_us for name, time_us in found.items() if name in wanted}
@@ -100,7 +100,7 @@ def _samples(rig: Rig, graph: bool, host: bool = False) -> int:
     return 50 if host else 10 if not graph else 100 if rig.fit.config.max_tokens <= DECODE_TOKENS else 25
 
 
-def _time_apart(rig: Rig, style: str) -> dict[str, float]:
+def _time_apart(rig: Rig, style: str, combine_wanted: bool) -> dict[str, float]:
     """Dispatch and combine take turns, as in a model, and each has its own clock."""
     watch, combines, graph = rig.watch, rig.fit.combines, rig.fit.graph and not style
     host = style == "host-"
@@ -133,7 +133,7 @@ def _time_apart(rig: Rig, style: str) -> dict[str, float]:
     watch.settle()
     sample(dispatch)
     rig.check_dispatch()
-    if combines:
+    if combines and combine_wanted:
         rig.run_experts(captured=graph)
         watch.settle()
         sample(combine)

@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
@@ -122,7 +123,10 @@ class Crew:
                 if path.stat().st_size > self._shown.get(path, 0):
                     with path.open("rb") as file:
                         file.seek(self._shown.get(path, 0))
-                        sys.stderr.write(file.read().decode(errors="replace"))
+                        # A device assertion prints once for each thread.
+                        for line, same in groupby(file.read().decode(errors="replace").splitlines(keepends=True)):
+                            more = sum(1 for _ in same) - 1
+                            sys.stderr.write(line + f"[{more} more times]\n" * (more > 0))
                         self._shown[path] = file.tell()
 
     def stop(self) -> None:

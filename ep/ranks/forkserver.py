@@ -29,8 +29,10 @@ def main(descriptor: int, folder: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
         import_module("ep.ranks.worker")
-        with suppress(ImportError):
+        with suppress(ImportError, AttributeError):
             import_module("triton.language")
+            if os.environ.get("TRITON_INTERPRET") != "1":
+                import_module("triton.runtime.cache").triton_key()  # hashes the compiler, for every worker at once
         gc.freeze()  # the collector would otherwise copy every page of torch's objects into each worker
         while True:
             message, descriptors, _, _ = socket.recv_fds(control, 1 << 16, MAX_RANKS)

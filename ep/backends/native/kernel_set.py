@@ -81,7 +81,8 @@ class KernelSet:
     def direct(self, kind: RowKind, given_fp8: bool, tokens: int, aligned: bool) -> tuple[Variant, Grid] | None:
         geometry = self._geometry
         fits = geometry.node_size <= direct.MOST_RANKS and geometry.slots <= direct.MOST_SLOTS
-        if geometry.by_expert or tokens > direct.MOST_TOKENS or not fits or not aligned:
+        fits &= tokens <= direct.MOST_TOKENS and geometry.experts <= direct.MOST_EXPERTS
+        if geometry.by_expert or not fits or not aligned:
             return None
         grid = self._machine.direct_grid(tokens, kind.hidden, geometry.width)
         return grid and self._on_grid(self.direct_kernel, grid, kind, aligned, **self._format(kind, given_fp8))

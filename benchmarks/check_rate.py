@@ -1,0 +1,48 @@
+"""How fast the checks run once they are warm: small cases, and a full-size one on a GPU. For docs/checks.md.
+
+python benchmarks/check_rate.py
+"""
+
+import sys
+import time
+from collections.abc import Iterable
+
+from ep.checks.case import Case
+from ep.checks.design import VARIANTS, Designer
+from ep.checks.referee import Referee
+from ep.checks.scale import full_size
+from ep.checks.settings import Settings
+from ep.ranks import Ranks
+
+SMALL_CASES = 120
+
+
+def seconds(referee: Referee, cases: Iterable[Case]) -> float:
+    began = time.monotonic()
+    for case in cases:
+        if failure := referee.judge(case).failure:
+            sys.exit(failure.message)
+    return time.monotonic() - began
+
+
+def main() -> None:
+    settings = Settings().resolved()
+    print(f"{settings.backend} on {settings.ranks} ranks ({settings.placement})")
+    with Ranks(settings.ranks, settings.placement) as ranks:
+        referee = Referee(settings, ranks)
+        designer = Designer(target=referee.target, seed=0, tier="pr", memory_bytes=referee.memory_bytes)
+        configs = list(designer.configs(*VARIANTS))
+        small = [designer.case({"seed": seed}, config=configs[seed % len(configs)]) for seed in range(SMALL_CASES)]
+        seconds(referee, small[: len(configs)])
+        print(f"{SMALL_CASES / seconds(referee, small):.1f} small cases a second, each on a buffer of its own")
+        long = designer.case({"repeats": SMALL_CASES})
+        print(f"{SMALL_CASES / seconds(referee, [long]):.1f} small round trips a second on one buffer")
+        if settings.placement != "cpu":
+            designer.fixed = VARIANTS[0]
+            large = list(full_size(designer))
+            seconds(referee, large)
+            print(f"{seconds(referee, large):.2f} s for 4096 tokens a rank at hidden size 7168, in every element")
+
+
+if __name__ == "__main__":
+    main()
