@@ -30,7 +30,7 @@ ARCHITECTURES = (80, 90, 100, 103, 120)
 TIMEOUT_S = 600
 
 # The flags that each kernel publishes to its peers.
-RELEASES = {"ep_dispatch_direct": 2, "ep_combine_gather": 2, "ep_dispatch_plan": 1, "ep_dispatch_scatter": 1}
+RELEASES = {"ep_dispatch_direct": 3, "ep_combine_gather": 2, "ep_dispatch_plan": 1, "ep_dispatch_scatter": 1}
 RELEASES |= {"ep_dispatch_wait": 1, "ep_combine_meet": 1, "ep_combine_leave": 1}
 
 
@@ -58,14 +58,15 @@ def signal_faults(name: str, ptx: str) -> list[str]:
 def _kernel_sets(arch: int) -> Iterator[tuple[Config, KernelSet]]:
     # Ranks, experts and top-k: a node of 8, and one rank alone; then, in one format only, wide gates and a rack.
     shapes = [(8, 256, 8), (1, 256, 8), (8, 512, 10), (72, 576, 10)]
-    for (ranks, experts, top_k), layout, dtype, scale_format, hidden, num_sms in itertools.product(
-        shapes, ("rank", "expert"), DTYPES.values(), ("fp32", "ue8m0"), (7168, 2048, 2879), (None, 24)
+    layouts = [("rank", "throughput"), ("expert", "throughput"), ("expert", "latency")]
+    for (ranks, experts, top_k), (layout, mode), dtype, scale_format, hidden, num_sms in itertools.product(
+        shapes, layouts, DTYPES.values(), ("fp32", "ue8m0"), (7168, 2048, 2879), (None, 24)
     ):
         if top_k > 8 and (dtype, scale_format, hidden, num_sms) != (DTYPES["bfloat16"], "fp32", 2048, None):
             continue
         config = Config(
             num_experts=experts, top_k=top_k, hidden=hidden, max_tokens=4096,
-            layout=layout, dtype=dtype, scale_format=scale_format, num_sms=num_sms,
+            layout=layout, mode=mode, dtype=dtype, scale_format=scale_format, num_sms=num_sms,
         )  # fmt: skip
         machine = Machine(sms=132, num_sms=num_sms, fp8_unit=arch >= 89)
         yield config, KernelSet(config, Geometry(config, ranks, ranks, 0, machine), machine, None)

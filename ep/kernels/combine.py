@@ -16,7 +16,7 @@ from ep.kernels.launch import Int32s, Int64s
 from ep.kernels.layout import owner
 from ep.kernels.numbers import narrow, widen
 from ep.kernels.routes import LEADS, REMOTE, next_row, store_list
-from ep.kernels.rows import Ahead, Tokens, block_range, cells, prefetch_rows, row_length, sum_rows
+from ep.kernels.rows import Tokens, block_range, cells, prefetch_rows, row_length, sum_rows
 from ep.kernels.signals import FAILED, OFFERS, READ, READY, TURN, Node, block_share, peer_words, rearm, signal, wait
 
 ONE = tl.constexpr(0x3F800000)  # the bits of 1.0
@@ -96,7 +96,7 @@ def ep_combine_meet(node: Node, offer: Offer, announce: tl.int32, then_wait: tl.
 
 @triton.jit
 def _end_reads(node: Node, RANKS: tl.constexpr) -> None:
-    signal(node, READ, block_share(), RANKS)
+    signal(node, READ, block_share(tl.program_id(0), tl.num_programs(0)), RANKS)
     if tl.program_id(0) == tl.num_programs(0) - 1:  # noqa: SIM102 (Triton's `and` evaluates both sides)
         if wait(node, READ, RANKS):
             # This rank's own READ is complete, so all of its blocks are past READY.
@@ -153,8 +153,7 @@ def ep_combine_gather(
         if first_wait != 0:  # as late as it can be: nothing above needs the peers
             if then_leave != 0:
                 offered = tl.minimum(tl.load(routes + 3 * plane), AHEAD_ROWS * tl.num_programs(0))
-                ahead = Ahead(offer.y, offer.y_stride_bytes, row_bytes, offered)
-                prefetch_rows(ahead, tl.program_id(0), tl.num_programs(0))
+                prefetch_rows(offer.y, offer.y_stride_bytes, row_bytes, tl.program_id(0), offered, tl.num_programs(0))
             ready = wait(node, READY, RANKS)
             first_wait -= 1
         used = ready & (route >= 0)

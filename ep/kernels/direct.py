@@ -1,7 +1,8 @@
-"""A small dispatch in the rank layout as one kernel, which saves a launch and the plan's trips through memory.
+"""A small dispatch as one kernel, which saves a launch and the plan's trips through memory.
 
-It speaks the protocol of plan and scatter, so each rank chooses for itself. Block 0 posts the counts and writes the
-summary. Each other block counts the tokens before its own, waits for COUNTS and sends. The last waits for ROWS.
+It speaks the protocol of plan and scatter, so each rank chooses for itself. Block 0 posts the counts and leaves. Each
+other block counts the tokens before its own, waits for COUNTS and sends. The last writes the summary and waits for
+ROWS. It makes no chains and no gaps between experts.
 
 At this size the time is the instructions and memory round trips on the way from one signal to the next, so whatever
 does not need the peers' counts comes before the wait, and whatever the rows do not need comes after them.
@@ -11,9 +12,22 @@ import triton
 import triton.language as tl
 
 from ep.kernels.launch import Int32s, Int64s
-from ep.kernels.layout import Plan, count_experts, first_for_rank, owner, read_ids, sum_sources, summarise_ranks
+from ep.kernels.layout import (
+    Plan,
+    count_experts,
+    expert_offsets,
+    first_for_rank,
+    owner,
+    pick,
+    place_by_expert,
+    post_counts,
+    read_ids,
+    sum_sources,
+    summarise_experts,
+    summarise_ranks,
+)
 from ep.kernels.routes import Place, Sizes, describe_rows, list_targets, mark_tail, route_slots
-from ep.kernels.rows import PASS_FP8, Ahead, Tokens, block_range, prefetch_rows, send_rows
+from ep.kernels.rows import PASS_FP8, Tokens, block_range, prefetch_rows, send_rows
 from ep.kernels.signals import COUNTS, HEAD_BYTES, ROWS, TURN, Node, block_share, rearm, signal, wait
 
 # Each rank's count is one byte of a 64-bit word.
@@ -22,15 +36,6 @@ MOST_SLOTS = 8
 MOST_TOKENS = 128
 
 MOST_EXPERTS = 1024  # more would not fit in registers
-
-
-@triton.jit
-def _every_expert(
-    node: Node, plan: Plan, ids: tl.tensor, id_words: tl.tensor, ALL_TOKENS: tl.constexpr, SLOTS: tl.constexpr
-) -> tl.tensor:
-    token = tl.arange(0, ALL_TOKENS)[:, None]
-    slot = tl.arange(0, SLOTS)[None, :]
-    return read_ids(node, ids, id_words, token * plan.top_k + slot, (token < plan.tokens) & (slot < plan.top_k), False)
 
 
 @triton.jit
@@ -46,48 +51,126 @@ def _byte(word: tl.tensor, rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rows_from(
-    node: Node, sources: tl.tensor, rank: tl.tensor, EXPERTS: tl.constexpr, RANKS: tl.constexpr
+def _from_sources(
+    node: Node, sources: tl.tensor, column: tl.tensor, EXPERTS: tl.constexpr, RANKS: tl.constexpr
 ) -> tl.tensor:
-    """The rows that the first `sources` ranks send to each of [tokens, slots] ranks."""
-    source = tl.arange(0, RANKS)[None, None, :]
-    table = node.own.to(tl.pointer_type(tl.int32)) + HEAD_BYTES // 4 + EXPERTS + source * (EXPERTS + RANKS)
-    return tl.sum(tl.load(table + tl.maximum(rank, 0)[:, :, None], source < sources, other=0), 2)
+    """Each of the table's columns summed over the first `sources` ranks; 0 for column -1."""
+    source = tl.arange(0, RANKS)[:, None]
+    table = node.own.to(tl.pointer_type(tl.int32)) + HEAD_BYTES // 4 + source * (EXPERTS + RANKS)
+    flat = tl.reshape(column, (1, column.numel))
+    return tl.reshape(tl.sum(tl.load(table + flat, (source < sources) & (flat >= 0), other=0), 0), column.shape)
 
 
 @triton.jit
-def _keep_counts(
+def _publish_counts(
     node: Node,
     plan: Plan,
     sizes: Sizes,
-    ids: tl.tensor,
-    id_words: tl.tensor,
+    chosen: tl.tensor,
+    BY_EXPERT: tl.constexpr,
     EXPERTS: tl.constexpr,
     RANKS: tl.constexpr,
-    SLOTS: tl.constexpr,
-    ALL_TOKENS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Block 0's work. Whether all ranks' counts came, and the rows that this rank receives."""
-    expert, rank = tl.arange(0, EXPERTS), tl.arange(0, RANKS)
-    # In the rank layout only an expert's own rank reads its count.
-    held = owner(node, expert) < node.ranks
-    holders = tl.load(node.peers + owner(node, expert), held, other=0).to(tl.pointer_type(tl.int32))
-    peers = tl.load(node.peers + rank[:, None], rank[:, None] < node.ranks, other=0).to(tl.pointer_type(tl.int32))
-    chosen = _every_expert(node, plan, ids, id_words, ALL_TOKENS, SLOTS)
-    counts = count_experts(chosen, EXPERTS)
-    rows = _byte(tl.sum(_wanted(owner(node, chosen))), rank)
-    counted = node.ranks == 1
+) -> None:
+    """Count every token's `chosen` experts: for the peers or, on a rank that has none, for the summary."""
+    if BY_EXPERT:
+        counts = count_experts(chosen, EXPERTS)
+        if node.ranks > 1:
+            post_counts(node, 0, counts, 0, EXPERTS + RANKS)
+        else:
+            summarise_experts(node, plan, counts, 1, sizes.capacity)
+    else:
+        expert, rank = tl.arange(0, EXPERTS), tl.arange(0, RANKS)
+        # In this layout only an expert's own rank reads its count.
+        held, present = owner(node, expert) < node.ranks, rank[:, None] < node.ranks
+        holders = tl.load(node.peers + owner(node, expert), held, other=0).to(tl.pointer_type(tl.int32))
+        peers = tl.load(node.peers + rank[:, None], present, other=0).to(tl.pointer_type(tl.int32))
+        counts = count_experts(chosen, EXPERTS)
+        rows = _byte(tl.sum(_wanted(owner(node, chosen))), rank)
+        if node.ranks > 1:
+            cell = HEAD_BYTES // 4 + node.rank * (EXPERTS + RANKS)
+            tl.store(holders + cell + expert, counts, held)
+            tl.store(peers + cell + EXPERTS + rank[None, :], rows[None, :], present)
+        else:
+            summarise_ranks(node, plan, rows, counts, sizes.capacity)
     if node.ranks > 1:
-        cell = HEAD_BYTES // 4 + node.rank * (EXPERTS + RANKS)
-        tl.store(holders + cell + expert, counts, held)
-        tl.store(peers + cell + EXPERTS + rank[None, :], rows[None, :], rank[:, None] < node.ranks)
         signal(node, COUNTS, TURN, RANKS)
-        counted = wait(node, COUNTS, RANKS)
-        sources = tl.where(counted, node.ranks, 0)  # after a failure the table is not to be trusted: receive nothing
-        rows, _rows = sum_sources(node, sources, 0, EXPERTS, RANKS, EXPERTS + RANKS)
-        counts, _counts = sum_sources(node, sources, 0, 0, EXPERTS, EXPERTS + RANKS)
-    summarise_ranks(node, plan, rows, counts, sizes.capacity)
-    return counted, tl.sum(tl.where(rank == node.rank, rows, 0))
+
+
+@triton.jit
+def _rows_by_rank(
+    node: Node, chosen: tl.tensor, first: tl.tensor, expert: tl.tensor, EXPERTS: tl.constexpr, RANKS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Wait for COUNTS. The sources that can be trusted, the rows that this rank receives, and each slot's row."""
+    rank = owner(node, expert)
+    everyone, wanted = _wanted(owner(node, chosen)), _wanted(rank)
+    before = tl.sum(tl.where(tl.arange(0, chosen.shape[0]) < first, everyone, 0)) + tl.cumsum(wanted, 0) - wanted
+    sources, received, row = node.ranks, _byte(tl.sum(everyone), 0), _byte(before[:, None], rank)
+    if node.ranks > 1:
+        sources = tl.where(wait(node, COUNTS, RANKS), node.ranks, 0)
+        row += _from_sources(node, node.rank, EXPERTS + tl.maximum(rank, 0), EXPERTS, RANKS)
+        received = tl.sum(_from_sources(node, sources, node.rank + tl.full((1,), EXPERTS, tl.int32), EXPERTS, RANKS))
+    return sources, received, row
+
+
+@triton.jit
+def _sorted_place(chosen: tl.tensor, token: tl.tensor, expert: tl.tensor, in_expert: tl.tensor) -> tl.tensor:
+    """One token's slots' places among all slots in order of expert, or with `in_expert` among their expert's."""
+    keys = tl.reshape(chosen, (chosen.numel,)) * chosen.numel + tl.arange(0, chosen.numel)
+    own = expert * chosen.numel + token * expert.shape[1] + tl.arange(0, expert.shape[1])[None, :]
+    least = tl.where(in_expert, expert * chosen.numel, 0)
+    # One unsigned comparison tests both bounds, and leaves unused slots out.
+    return tl.sum(((keys[:, None] - least).to(tl.uint32) < (own - least).to(tl.uint32)).to(tl.int32), 0)[None, :]
+
+
+@triton.jit
+def _rows_by_expert(
+    node: Node, chosen: tl.tensor, first: tl.tensor, expert: tl.tensor, EXPERTS: tl.constexpr, RANKS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The same in the expert layout."""
+    if expert.shape[0] == 1:
+        row = _sorted_place(chosen, first, expert, node.ranks > 1)
+    else:
+        earlier = count_experts(tl.where(tl.arange(0, chosen.shape[0])[:, None] < first, chosen, -1), EXPERTS)
+        if node.ranks == 1:
+            earlier += expert_offsets(node, count_experts(chosen, EXPERTS))
+        row = place_by_expert(expert, earlier)
+    sources, received = node.ranks, tl.sum((chosen >= 0).to(tl.int32))
+    if node.ranks > 1:
+        sources = tl.where(wait(node, COUNTS, RANKS), node.ranks, 0)
+        counts, before = sum_sources(node, sources, node.rank, 0, EXPERTS, EXPERTS + RANKS)
+        received = tl.sum(tl.where(owner(node, tl.arange(0, EXPERTS)) == node.rank, counts, 0))
+        row += pick(expert_offsets(node, counts) + before, expert)
+    return sources, received, row
+
+
+@triton.jit
+def _finish(
+    node: Node,
+    plan: Plan,
+    sizes: Sizes,
+    sources: tl.tensor,
+    share: tl.tensor,
+    BY_EXPERT: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    RANKS: tl.constexpr,
+) -> None:
+    """The last block's end. It must read the table before it signals, but writes the summary while the flag travels."""
+    expert = tl.arange(0, EXPERTS)
+    if not BY_EXPERT:
+        expert = tl.where(owner(node, expert) == node.rank, expert, -1)
+        rows = _from_sources(node, sources, EXPERTS + tl.arange(0, RANKS), EXPERTS, RANKS)
+    counts = _from_sources(node, sources, expert, EXPERTS, RANKS)
+    if sources > 0:
+        signal(node, ROWS, share, RANKS)
+    if BY_EXPERT:
+        summarise_experts(node, plan, counts, 1, sizes.capacity)
+    else:
+        summarise_ranks(node, plan, rows, counts, sizes.capacity)
+    if sources > 0:  # noqa: SIM102 (Triton's `and` evaluates both sides)
+        if wait(node, ROWS, RANKS):
+            # This rank's own ROWS is complete, so all of its blocks are past COUNTS.
+            rearm(node, COUNTS, RANKS)
+            rearm(node, ROWS, RANKS)
 
 
 @triton.jit
@@ -103,6 +186,7 @@ def ep_dispatch_direct(
     ids: Int32s,
     id_words: tl.int32,
     weights: Int32s,
+    BY_EXPERT: tl.constexpr,
     EXPERTS: tl.constexpr,
     RANKS: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -116,52 +200,48 @@ def ep_dispatch_direct(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
+    slot, every_token = tl.arange(0, SLOTS)[None, :], tl.arange(0, ALL_TOKENS)[:, None]
+    every_slot = (every_token < plan.tokens) & (slot < plan.top_k)
+    chosen = read_ids(node, ids, id_words, every_token * plan.top_k + slot, every_slot, False)
     if tl.program_id(0) == 0:
-        counted, received = _keep_counts(node, plan, sizes, ids, id_words, EXPERTS, RANKS, SLOTS, ALL_TOKENS)
+        _publish_counts(node, plan, sizes, chosen, BY_EXPERT, EXPERTS, RANKS)
+        return
+
+    block, blocks = tl.program_id(0) - 1, tl.num_programs(0) - 1
+    first, last = block_range(tokens, block)
+    token = first + tl.arange(0, TOKENS)[:, None]
+    live = token < last
+    given, at = live & (slot < plan.top_k), token * plan.top_k + slot
+    weight = tl.load(weights + at, given, other=0)
+    row_bytes = tokens.hidden * (1 if FORMAT == PASS_FP8 else DTYPE.primitive_bitwidth // 8)
+    prefetch_rows(tokens.address, tokens.stride_bytes, row_bytes, first, last, 1)
+    expert = read_ids(node, ids, id_words, at, given, True)
+    peer = tl.load(node.peers + owner(node, expert), expert >= 0, other=0)
+    chain = first_for_rank(owner(node, expert)).to(tl.int32)
+    describes = block % tokens.splits == 0
+    tl.store(plan.routes + at, expert, given & describes)
+    tl.store(plan.routes + plan.tokens * plan.top_k + at, weight, given & describes)
+    if BY_EXPERT:
+        sources, received, row = _rows_by_expert(node, chosen, first, expert, EXPERTS, RANKS)
     else:
-        block = tl.program_id(0) - 1
-        first, last = block_range(tokens, block)
-        token = first + tl.arange(0, TOKENS)[:, None]
-        slot = tl.arange(0, SLOTS)[None, :]
-        live = token < last
-        given = live & (slot < plan.top_k)
-        at = token * plan.top_k + slot
-        weight = tl.load(weights + at, given, other=0)
-        row_bytes = tokens.hidden * (1 if FORMAT == PASS_FP8 else DTYPE.primitive_bitwidth // 8)
-        prefetch_rows(Ahead(tokens.address, tokens.stride_bytes, row_bytes, last), first, 1)
-        everyone = _wanted(owner(node, _every_expert(node, plan, ids, id_words, ALL_TOKENS, SLOTS)))
-        expert = read_ids(node, ids, id_words, at, given, True)
-        rank = owner(node, expert)
-        peer = tl.load(node.peers + rank, expert >= 0, other=0)
-        wanted = _wanted(rank)
-        before = tl.sum(tl.where(tl.arange(0, ALL_TOKENS) < first, everyone, 0)) + tl.cumsum(wanted, 0) - wanted
-        row = _byte(before[:, None], rank)
-        chain = first_for_rank(rank).to(tl.int32)
-        describes = block % tokens.splits == 0
-        tl.store(plan.routes + at, expert, given & describes)
-        tl.store(plan.routes + plan.tokens * plan.top_k + at, weight, given & describes)
-        counted, received = node.ranks == 1, _byte(tl.sum(everyone), 0)
-        if node.ranks > 1:
-            counted = wait(node, COUNTS, RANKS)
-            row += _rows_from(node, node.rank, rank, EXPERTS, RANKS)
-            here = tl.full((1, 1), 0, tl.int32) + node.rank
-            received = tl.sum(_rows_from(node, tl.where(counted, node.ranks, 0), here, EXPERTS, RANKS))
-        slots = route_slots(node, sizes, live & counted, expert, peer, row, chain, 0, False)
-        list_targets(node, landing, result, sizes, targets, scale_targets, token, live, slots, FORMAT != 0)
-        # Every warp reads the addresses that some warp has just written.
-        tl.debug_barrier()
-        # Streaming stores leave the prefetched tokens in L2.
-        send_rows(
-            tokens, block, targets, scale_targets,
-            DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, ".cs",
-        )  # fmt: skip
-        if describes:
-            describe_rows(node, plan, landing, result, token, live, slots, weight, False)
-    mark_tail(result, sizes, tl.minimum(received, sizes.capacity), plan.top_k)
-    if counted & (node.ranks > 1):
-        signal(node, ROWS, block_share(), RANKS)
-        if tl.program_id(0) == tl.num_programs(0) - 1:  # noqa: SIM102 (Triton's `and` evaluates both sides)
-            if wait(node, ROWS, RANKS):
-                # This rank's own ROWS is complete, so all of its blocks are past COUNTS.
-                rearm(node, COUNTS, RANKS)
-                rearm(node, ROWS, RANKS)
+        sources, received, row = _rows_by_rank(node, chosen, first, expert, EXPERTS, RANKS)
+
+    # After a failure there are no sources: nothing is sent, and nothing received.
+    slots = route_slots(node, sizes, live & (sources > 0), expert, peer, row, chain, 0, BY_EXPERT)
+    list_targets(node, landing, result, sizes, targets, scale_targets, token, live, slots, FORMAT != 0)
+    # Every warp reads the addresses that some warp has just written.
+    tl.debug_barrier()
+    # Streaming stores leave the prefetched tokens in L2.
+    send_rows(
+        tokens, block, targets, scale_targets,
+        DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, ".cs",
+    )  # fmt: skip
+    if describes:
+        describe_rows(node, plan, landing, result, token, live, slots, weight, BY_EXPERT)
+    mark_tail(result, sizes, tl.minimum(received, sizes.capacity), 1 if BY_EXPERT else plan.top_k, block, blocks)
+    if node.ranks == 1:
+        return
+    if block == blocks - 1:
+        _finish(node, plan, sizes, sources, block_share(block, blocks), BY_EXPERT, EXPERTS, RANKS)
+    elif sources > 0:
+        signal(node, ROWS, block_share(block, blocks), RANKS)

@@ -62,7 +62,7 @@ def _end_rows(node: Node, announce: tl.tensor, then_wait: tl.tensor, RANKS: tl.c
     # A rank whose plan failed has sent nothing, and must not say that it has.
     if tl.load(node.own + FAILED) == 0:
         if announce != 0:
-            signal(node, ROWS, block_share(), RANKS)
+            signal(node, ROWS, block_share(tl.program_id(0), tl.num_programs(0)), RANKS)
         if (then_wait != 0) & (tl.program_id(0) == tl.num_programs(0) - 1):  # noqa: SIM102 (`and` runs both sides)
             if wait(node, ROWS, RANKS):
                 rearm(node, ROWS, RANKS)

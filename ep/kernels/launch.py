@@ -68,8 +68,10 @@ class Variant:
                     compiled = self.compile()
                     compiled[1, 1, 1]  # loads the module
                     self._compiled = compiled
-        run, current_stream = self._compiled[blocks, 1, 1], triton.runtime.driver.active.get_current_stream
-        return lambda: run(*args, *self._tail, stream=current_stream(self.device_index))
+        kernel, stream = self._compiled, triton.runtime.driver.active.get_current_stream
+        # Triton's own launch, without the metadata and the hooks of its profiler.
+        rest = kernel.function, kernel.packed_metadata, None, None, None, *args, *self._tail
+        return lambda: kernel.run(blocks, 1, 1, stream(self.device_index), *rest)
 
 
 _shared_variant = cache(Variant)

@@ -17,7 +17,6 @@ import triton
 import triton.language as tl
 
 from ep.kernels.launch import INTERPRETED, Int32s
-from ep.kernels.rows import Ahead, prefetch_rows
 from ep.kernels.signals import (
     BAD_SLOT,
     COUNTS,
@@ -108,7 +107,13 @@ def _place_by_rank(rank: tl.tensor, counts: tl.tensor) -> tuple[tl.tensor, tl.te
 
 
 @triton.jit
-def _place_by_expert(expert: tl.tensor, counts: tl.tensor) -> tl.tensor:
+def pick(values: tl.tensor, expert: tl.tensor) -> tl.tensor:
+    """Each slot's expert's entry in `values`."""
+    return tl.reshape(tl.gather(values, tl.maximum(tl.reshape(expert, (expert.numel,)), 0), 0), expert.shape)
+
+
+@triton.jit
+def place_by_expert(expert: tl.tensor, counts: tl.tensor) -> tl.tensor:
     """Each slot's place among the slots for its expert, after `counts` earlier ones."""
     flat = tl.reshape(expert, (expert.numel,))
     lane = tl.arange(0, expert.numel)
@@ -116,7 +121,7 @@ def _place_by_expert(expert: tl.tensor, counts: tl.tensor) -> tl.tensor:
     first = flat * expert.numel
     distance = ((first + lane)[:, None] - first[None, :]).to(tl.uint32)
     places = tl.sum((distance < lane[None, :].to(tl.uint32)).to(tl.int32), 0)
-    return tl.reshape(places + tl.gather(counts, tl.maximum(flat, 0), 0), expert.shape)
+    return tl.reshape(places, expert.shape) + pick(counts, expert)
 
 
 @triton.jit
@@ -155,7 +160,7 @@ def _count_part(
         chain = first_for_rank(rank).to(tl.int32)
         if BY_EXPERT:
             chain += 2 * (_next_for_rank(rank) + 1)
-            place = _place_by_expert(expert, expert_counts)
+            place = place_by_expert(expert, expert_counts)
         else:
             place, rank_counts = _place_by_rank(rank, rank_counts)
         expert_counts += count_experts(expert, EXPERTS)
@@ -195,7 +200,7 @@ def _sum_parts(
 
 
 @triton.jit
-def _post(node: Node, segment: tl.tensor, counts: tl.tensor, COLUMN: tl.constexpr, STRIDE: tl.constexpr) -> None:
+def post_counts(node: Node, segment: tl.tensor, counts: tl.tensor, COLUMN: tl.constexpr, STRIDE: tl.constexpr) -> None:
     """Write a segment's counts into every rank's table."""
     cell = HEAD_BYTES // 4 + (segment * node.ranks + node.rank) * STRIDE + COLUMN + tl.arange(0, counts.shape[0])
     first = 0
@@ -254,6 +259,31 @@ def summarise_ranks(node: Node, plan: Plan, rows: tl.tensor, counts: tl.tensor, 
 
 
 @triton.jit
+def expert_offsets(node: Node, rows: tl.tensor) -> tl.tensor:
+    """Each expert's first row on its rank, where each takes this many `rows`."""
+    rank = tl.minimum(owner(node, tl.arange(0, rows.shape[0])), node.ranks - 1)
+    offset = tl.cumsum(rows, 0) - rows
+    return offset - tl.gather(offset, tl.minimum(first_expert(node, rank), rows.shape[0] - 1), 0)
+
+
+@triton.jit
+def summarise_experts(
+    node: Node, plan: Plan, counts: tl.tensor, alignment: tl.tensor, capacity: tl.tensor
+) -> tl.tensor:
+    """The summary in the expert layout, from every expert's `counts`. It returns their offsets."""
+    padded = (counts + alignment - 1) // alignment * alignment
+    offset = expert_offsets(node, padded)
+    local, mine, held = _local_experts(node, counts.shape[0])
+    rank = tl.minimum(owner(node, tl.arange(0, counts.shape[0])), node.ranks - 1)
+    _record_rows(node, plan, rank, offset + padded, held, capacity)
+    # After an overflow the counts still keep a grouped GEMM inside the rows.
+    inside = tl.minimum(offset, capacity)
+    tl.store(plan.summary + 1 + local, tl.minimum(counts, capacity - inside), mine)
+    tl.store(plan.summary + 1 + held + local, inside, mine)
+    return offset
+
+
+@triton.jit
 def _place_segment(
     node: Node,
     plan: Plan,
@@ -270,17 +300,7 @@ def _place_segment(
     starts = plan.starts + segment * (EXPERTS + RANKS)
     counts, earlier = sum_sources(node, sources, before, 0, EXPERTS, EXPERTS + RANKS)
     if BY_EXPERT:
-        rank = tl.minimum(owner(node, tl.arange(0, EXPERTS)), node.ranks - 1)
-        padded = (counts + alignment - 1) // alignment * alignment
-        offset = tl.cumsum(padded, 0) - padded
-        offset -= tl.gather(offset, tl.minimum(first_expert(node, rank), EXPERTS - 1), 0)
-        tl.store(starts + tl.arange(0, EXPERTS), offset + earlier)
-        local, mine, held = _local_experts(node, EXPERTS)
-        _record_rows(node, plan, rank, offset + padded, held, capacity)
-        # After an overflow the counts still keep a grouped GEMM inside the rows.
-        offset = tl.minimum(offset, capacity)
-        tl.store(plan.summary + 1 + local, tl.minimum(counts, capacity - offset), mine)
-        tl.store(plan.summary + 1 + held + local, offset, mine)
+        tl.store(starts + tl.arange(0, EXPERTS), summarise_experts(node, plan, counts, alignment, capacity) + earlier)
     else:
         rows, rows_before = sum_sources(node, sources, before, EXPERTS, RANKS, EXPERTS + RANKS)
         tl.store(starts + EXPERTS + tl.arange(0, RANKS), rows_before)
@@ -291,7 +311,6 @@ def _place_segment(
 def ep_dispatch_plan(
     node: Node,
     plan: Plan,
-    ahead: Ahead,
     ids: Int32s,
     id_words: tl.int32,
     weights: Int32s,
@@ -313,9 +332,7 @@ def ep_dispatch_plan(
     # Hands this block's counts to whichever block finishes last.
     tl.debug_barrier()
     if tl.num_programs(0) > 1:
-        finished = tl.atomic_add(node.own + PLANNED, 1, sem="acq_rel", scope="gpu")
-        if finished < tl.num_programs(0) - 1:
-            prefetch_rows(ahead, finished, tl.num_programs(0) - 1)
+        if tl.atomic_add(node.own + PLANNED, 1, sem="acq_rel", scope="gpu") < tl.num_programs(0) - 1:
             return
         tl.store(node.own + PLANNED, 0)
         tl.debug_barrier()
@@ -323,10 +340,10 @@ def ep_dispatch_plan(
     segment = 0
     while segment < segments:
         slots = _sum_parts(plan, segment, 0, EXPERTS, EXPERTS + RANKS, BY_EXPERT, DEPTH)
-        _post(node, segment, slots, 0, EXPERTS + RANKS)
+        post_counts(node, segment, slots, 0, EXPERTS + RANKS)
         if not BY_EXPERT:
             rows = _sum_parts(plan, segment, EXPERTS, RANKS, EXPERTS + RANKS, True, DEPTH)
-            _post(node, segment, rows, EXPERTS, EXPERTS + RANKS)
+            post_counts(node, segment, rows, EXPERTS, EXPERTS + RANKS)
         segment += 1
     sources = segments * node.ranks
     if node.ranks > 1:

@@ -152,10 +152,12 @@ def _mark_unused(result: Place, first: tl.tensor, last: tl.tensor, step: tl.tens
 
 
 @triton.jit
-def mark_tail(result: Place, sizes: Sizes, received: tl.tensor, columns: tl.tensor) -> None:
-    """This block's share of marking the rows past those received."""
-    first = received.to(tl.int64) * columns + tl.program_id(0) * FILL
-    _mark_unused(result, first, sizes.result_rows.to(tl.int64) * columns, tl.num_programs(0) * FILL)
+def mark_tail(
+    result: Place, sizes: Sizes, received: tl.tensor, columns: tl.tensor, block: tl.tensor, blocks: tl.tensor
+) -> None:
+    """A block's share of marking the rows past those received."""
+    first = received.to(tl.int64) * columns + block * FILL
+    _mark_unused(result, first, sizes.result_rows.to(tl.int64) * columns, blocks * FILL)
 
 
 @triton.jit
@@ -163,7 +165,9 @@ def mark_padding(
     node: Node, plan: Plan, landing: Place, result: Place, sizes: Sizes, padded: tl.tensor, BY_EXPERT: tl.constexpr
 ) -> None:
     """Mark the rows that no rank writes: the tail, and the gaps between aligned experts."""
-    mark_tail(result, sizes, tl.load(plan.summary), 1 if BY_EXPERT else plan.top_k)
+    mark_tail(
+        result, sizes, tl.load(plan.summary), 1 if BY_EXPERT else plan.top_k, tl.program_id(0), tl.num_programs(0)
+    )
     if BY_EXPERT:
         held = node.share + (node.rank < node.larger).to(tl.int32)
         expert = tl.program_id(0)

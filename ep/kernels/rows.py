@@ -34,15 +34,6 @@ class Tokens(NamedTuple):
     splits: tl.int32  # blocks that share each token's columns
 
 
-class Ahead(NamedTuple):
-    """Rows that will be read soon."""
-
-    address: tl.int64
-    stride_bytes: tl.int64
-    row_bytes: tl.int32
-    rows: tl.int32
-
-
 @triton.jit
 def block_range(tokens: Tokens, block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     first = tokens.first + block // tokens.splits * tokens.block_tokens
@@ -86,11 +77,18 @@ else:
 
 
 @triton.jit
-def prefetch_rows(ahead: Ahead, first: tl.tensor, step: tl.tensor) -> None:
-    """Start every `step`th row on its way into L2, while memory would otherwise idle through a wait."""
-    byte = tl.minimum(tl.arange(0, 128) * 128, ahead.row_bytes - 1)
-    while first < ahead.rows:
-        _prefetch(ahead.address + first * ahead.stride_bytes + byte)
+def prefetch_rows(
+    address: tl.tensor,
+    stride_bytes: tl.tensor,
+    row_bytes: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    step: tl.tensor,
+) -> None:
+    """Start a range of rows on their way into L2, while memory would otherwise idle through a wait for peers."""
+    byte = tl.minimum(tl.arange(0, 256) * 64, row_bytes - 1)
+    while first < last:
+        _prefetch(address + first * stride_bytes + byte)
         first += step
 
 

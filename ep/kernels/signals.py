@@ -92,9 +92,9 @@ def signal(node: Node, PHASE: tl.constexpr, amount: tl.tensor, RANKS: tl.constex
 
 
 @triton.jit
-def block_share() -> tl.tensor:
-    """This block's part of a TURN that the whole grid signals."""
-    return tl.where(tl.program_id(0) == 0, TURN + 1 - tl.num_programs(0), 1)
+def block_share(block: tl.tensor, blocks: tl.tensor) -> tl.tensor:
+    """A block's part of a TURN that several signal."""
+    return tl.where(block == 0, 1 - blocks + TURN, 1)
 
 
 @triton.jit

@@ -82,7 +82,7 @@ class KernelSet:
         geometry = self._geometry
         fits = geometry.node_size <= direct.MOST_RANKS and geometry.slots <= direct.MOST_SLOTS
         fits &= tokens <= direct.MOST_TOKENS and geometry.experts <= direct.MOST_EXPERTS
-        if geometry.by_expert or not fits or not aligned:
+        if geometry.chained or self._config.expert_alignment > 1 or not fits or not aligned:
             return None
         grid = self._machine.direct_grid(tokens, kind.hidden, geometry.width)
         return grid and self._on_grid(self.direct_kernel, grid, kind, aligned, **self._format(kind, given_fp8))

@@ -158,7 +158,7 @@ class ManyNodes:
 
         handle, plan = end.begin(routing[0].flatten(0, 1))
         handle.crossing = crossing
-        end.plan(plan, x, routing[0], routing[1], tell_host=exact and like is None)()
+        end.plan(plan, routing[0], routing[1], tell_host=exact and like is None)()
         num_rows = like.rows if exact and like is not None else None
         if exact and like is None:
             lanes.synchronize("dispatch (counts)")

@@ -4,6 +4,7 @@ Each method allocates and loads what it needs, and returns launches that do noth
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,7 @@ from ep.backends.native.geometry import Geometry, RowKind
 from ep.backends.native.handle import Handle
 from ep.backends.native.kernel_set import KernelSet
 from ep.backends.native.status import Status
-from ep.backends.native.tiles import AHEAD_BYTES, Grid, Machine
+from ep.backends.native.tiles import Grid, Machine
 from ep.contract.config import Config
 from ep.contract.dispatched import Dispatched
 from ep.contract.experts import local_experts
@@ -20,11 +21,12 @@ from ep.contract.group import Group
 from ep.kernels.combine import Offer
 from ep.kernels.layout import Plan
 from ep.kernels.routes import Place, Sizes
-from ep.kernels.rows import Ahead, Tokens
+from ep.kernels.rows import Tokens
 from ep.kernels.signals import HEAD_BYTES, Node
 from ep.transport.peer_memory import PeerMemory
 
 Launch = Callable[[], None]
+_ALONE = nullcontext()
 
 
 @dataclass
@@ -41,9 +43,10 @@ class Delivery:
 
 def is_aligned(hidden: int, *matrices: torch.Tensor | None) -> bool:
     """Whether every row starts on 16 bytes, so that it can move as whole vectors."""
-    return hidden % 16 == 0 and not any(
-        (rows.data_ptr() | rows.stride(0) * rows.itemsize) & 15 for rows in matrices if rows is not None
-    )
+    for rows in matrices:
+        if rows is not None:
+            hidden |= rows.data_ptr() | rows.stride(0) * rows.itemsize
+    return hidden % 16 == 0
 
 
 def token_range(rows: torch.Tensor, extra: torch.Tensor | None, first: int, width: int, grid: Grid) -> Tokens:
@@ -94,7 +97,7 @@ class NodeEnd:
         )
 
     def run(self, phase: str, launches: Iterable[Launch]) -> None:
-        with self.group.together(phase, self.config.timeout_s):
+        with self.group.together(phase, self.config.timeout_s) if self.group.streams else _ALONE:
             for launch in launches:
                 launch()
 
@@ -105,7 +108,7 @@ class NodeEnd:
             size_bytes = self.geometry.capacity * columns * dtype.itemsize
             self._views[key] = self.memory.own[offset : offset + size_bytes].view(dtype).view(-1, columns)
         # A view would tie later results to the autograd history of whatever is written into this one.
-        return self._views[key][:rows].data
+        return (self._views[key] if rows == self.geometry.capacity else self._views[key][:rows]).data
 
     def begin(self, ids: torch.Tensor) -> tuple[Handle, Plan]:
         """Begin a dispatch of `ids`: all segments' across nodes."""
@@ -121,15 +124,12 @@ class NodeEnd:
         )  # fmt: skip
         return handle, plan
 
-    def plan(self, plan: Plan, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, tell_host: bool) -> Launch:
-        """Fill in `plan` from contiguous `ids` and `weights`. Scatter will begin with `x`."""
-        geometry, (tokens, hidden) = self.geometry, x.shape
-        row_bytes = hidden * x.itemsize
-        rows = min(tokens, AHEAD_BYTES // self.machine.sharers // row_bytes) if self.machine.sms else 0
-        ahead = Ahead(x.data_ptr(), x.stride(0) * x.itemsize, row_bytes, rows)
+    def plan(self, plan: Plan, ids: torch.Tensor, weights: torch.Tensor, tell_host: bool) -> Launch:
+        """Fill in `plan` from contiguous `ids` and `weights`."""
+        geometry = self.geometry
         blocks = self.machine.limit(plan.segment_parts * geometry.segments)
         return self.kernels.plan.bind(
-            blocks, self._node, plan, ahead, ids.data_ptr(), ids.itemsize // 4, weights.data_ptr(), geometry.segments,
+            blocks, self._node, plan, ids.data_ptr(), ids.itemsize // 4, weights.data_ptr(), geometry.segments,
             self.config.expert_alignment, geometry.capacity, int(tell_host),
         )  # fmt: skip
 
@@ -156,16 +156,17 @@ class NodeEnd:
                 handle.links = torch.empty(size, dtype=torch.int64, device=device)
             addresses = (0 if part is None else part.data_ptr() for part in (rows, scales, ids, weights, handle.links))
             result = Place(*addresses)
-        counts = 3 * handle.tokens * handle.top_k + 1
+        # Kernels read the summary's first word, which is not handed out: the caller may write to these.
+        hidden_words = 3 * handle.tokens * handle.top_k + 1
+        _, counts, offsets = handle.records.split_with_sizes([hidden_words, self.held, self.held + 1])
         got = Dispatched(
             rows=rows,
             scales=scales,
             topk_ids=ids,
             topk_weights=weights,
-            # Kernels read the summary's first word, which is not handed out: the caller may write to these.
-            num_rows=handle.records[counts + 2 * self.held] if num_rows is None else num_rows,
-            expert_counts=handle.records[counts : counts + self.held],
-            expert_offsets=handle.records[counts + self.held :] if geometry.by_expert else None,
+            num_rows=offsets[-1] if num_rows is None else num_rows,
+            expert_counts=counts,
+            expert_offsets=offsets if geometry.by_expert else None,
             handle=handle,
         )
         return Delivery(handle, plan, kind, landing, result, got)

@@ -33,7 +33,7 @@ class OneNode:
         num_rows = like.rows if exact and like is not None else None
         planned = exact and like is None
         if planned:
-            end.run("dispatch", [end.plan(plan, x, ids, weights, tell_host=True)])
+            end.run("dispatch", [end.plan(plan, ids, weights, tell_host=True)])
             self.synchronize("dispatch")
             end.status.raise_peer_failure()
             num_rows = end.status.num_rows
@@ -41,7 +41,7 @@ class OneNode:
         if not (planned or split) and (direct := end.direct(delivery, x, scales, ids, weights)):
             launches = [direct]
         else:
-            launches = [] if planned else [end.plan(plan, x, ids, weights, tell_host=False)]
+            launches = [] if planned else [end.plan(plan, ids, weights, tell_host=False)]
             launches += end.scatter(delivery, x, scales, 0, final=True, wait=not split)
         rest = end.finish(delivery, wait=split)
         end.run("dispatch", launches if split else launches + rest)

@@ -22,15 +22,15 @@ class Status:
         self._members = members
         self._segment_tokens = segment_tokens
         self._tensor = torch.zeros(signals.STATUS_WORDS, dtype=torch.int64, pin_memory=device.type == "cuda")
-        self._words = self._tensor.numpy()
+        self._words = memoryview(self._tensor.numpy().data)
         self.address = self._tensor.data_ptr()
 
     @property
     def num_rows(self) -> int:
-        return int(self._words[signals.NUM_ROWS.value])
+        return self._words[signals.NUM_ROWS.value]
 
     def raise_peer_failure(self) -> None:
-        if failure := int(self._words[signals.PEER_FAILURE.value]):
+        if failure := self._words[signals.PEER_FAILURE.value]:
             culprit, phase = divmod(failure - 1, 4)
             cause, peer = divmod(culprit, _MAX_RANKS)
             what = (

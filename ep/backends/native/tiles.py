@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
 
-AHEAD_BYTES = 16 << 20  # of tokens, which the plan brings into L2 for scatter: a third of a Hopper's
 DIRECT_TOKENS = 16  # the most for each block of the kernel that plans and sends in one
 MAX_PARTS = 128  # in a segment; one block sums them
 
@@ -23,16 +22,17 @@ class Tile(NamedTuple):
     step: int | None = None  # tokens whose addresses are worked out at once; by default, a slot for each thread
 
 
-# "many" fills the GPU with small blocks; "narrow" does so for short rows, "medium" for longer ones and to quantise,
+# "many" fills the GPU with small blocks; "narrow" and "medium" do so for shorter rows, "fp8" to quantise, and
 # "single" where a token has one address, and so needs more tokens in flight. "few" is for blocks that all wait for
 # peers, where every extra warp repeats the bookkeeping; "split" shares out the columns of fewer tokens still.
 # "capped" gets the most from each SM under `num_sms`. The plan's columns are its most parts.
 TILES = {
     ("plan", "rank"): Tile(8, 64, 64, 1),
     ("plan", "expert"): Tile(4, 16, 128, 1),
-    ("scatter", "many"): Tile(8, 1, 8192, 32),
+    ("scatter", "many"): Tile(8, 1, 8192, 32, 128, 1),
     ("scatter", "narrow"): Tile(4, 1, 2048, 32),
-    ("scatter", "medium"): Tile(4, 1, 4096, 32),
+    ("scatter", "medium"): Tile(4, 1, 4096, 32, step=1),
+    ("scatter", "fp8"): Tile(4, 1, 4096, 32),
     ("scatter", "single"): Tile(4, 4, 1024, 8),
     ("scatter", "few"): Tile(4, 1, 8192, 1, step=1),
     ("scatter", "capped"): Tile(16, 1, 8192, 1),
@@ -41,7 +41,7 @@ TILES = {
     ("direct", "split"): Tile(4, 1, 1024, 1),
     ("gather", "many"): Tile(4, 1, 1024, 32),
     ("gather", "single"): Tile(4, 4, 1024, 8),
-    ("gather", "few"): Tile(16, 1, 8192, 1, 128, 1),
+    ("gather", "few"): Tile(8, 1, 4096, 1, 128, 1),
     ("gather", "split"): Tile(4, 1, 1024, 1, 128, 1),
     ("gather", "capped"): Tile(32, 1, 8192, 1),
     ("chains", "many"): Tile(8, 1, 8192, 32),
@@ -116,18 +116,18 @@ class Machine:
             return "split" if self._can_split(tokens) else "few"
         if width == 1 or kernel == "gather":
             return "single" if width == 1 else "many"
-        return "narrow" if hidden <= 2048 else "medium" if quantises or hidden <= 4096 else "many"
+        return "narrow" if hidden <= 2048 else "medium" if hidden <= 4096 else "fp8" if quantises else "many"
 
     def _can_split(self, tokens: int) -> bool:
         return 4 * tokens * self.sharers <= (self.sms or 1)
 
     def direct_grid(self, tokens: int, hidden: int, width: int) -> Grid | None:
-        """The grid that plans and sends in one, or None if its blocks would be too few. One keeps the counts."""
+        """The grid that plans and sends in one, or None if its blocks would be too few. One more posts the counts."""
         if self.sms is None:
-            tile, blocks, unroll = Tile(1, DIRECT_TOKENS, _host_columns(hidden), 1), 1, 1
+            tile, blocks, unroll = Tile(1, 1 if tokens <= 2 else DIRECT_TOKENS, _host_columns(hidden), 1), 2, 1
         else:
             tile = TILES["direct", "split" if hidden <= 2048 or self._can_split(tokens) else "few"]
-            # All blocks spin, so all must be resident. An SM has registers for two of four warps, whatever they use.
+            # These blocks spin. More than one an SM would leave no room for a slow rank on the same GPU.
             blocks, unroll = self.sms * tile.blocks_per_sm // self.sharers, 1 if width == 1 else 8
         grid = self._share_out(tile, max(1, self.limit(blocks + 1) - 1), tokens, hidden, DIRECT_TOKENS, unroll)
         if grid.block_tokens > DIRECT_TOKENS or self.num_sms == 1:

@@ -55,9 +55,9 @@ class KernelLeavesGaps(Mutant):
     edit = Edit("mark_padding", r"_mark_unused\(result, gap, end,", "_mark_unused(result, end, end,")
 
 
-@fault("empty-expert", "edges/empty-experts/expert-latency", "^dispatch")
+@fault("empty-expert", "edges/empty-experts/expert-throughput", "^dispatch")
 class KernelGivesEmptyExpertARow(Mutant):
-    edit = Edit("_place_segment", r"padded = \(counts \+", "padded = (tl.maximum(counts, 1) +")
+    edit = Edit("summarise_experts", r"padded = \(counts \+", "padded = (tl.maximum(counts, 1) +")
 
 
 @fault("capacity", "edges/full-capacity/rank-throughput", "^dispatch")
@@ -85,7 +85,7 @@ class KernelRoundsScaleDown(Mutant):
     edit = Edit("quantise", r"\(scale_bits \+ 0x7FFFFF\)", "scale_bits")
 
 
-@fault("repeated-expert", "edges/repeated-expert/expert-latency", "^dispatch")
+@fault("repeated-expert", "edges/repeated-expert/expert-throughput", "^dispatch")
 class KernelOverwritesRepeatedSlot(Mutant):
     edit = Edit("_count_part", r"rank = owner\(", r"expert = tl.where(first_for_rank(expert), expert, -1); \g<0>")
 
