@@ -3,7 +3,7 @@
     ci/python ci/compile_kernels.py [--all] [--arch 90]...
 
 The variants are those that the backend picks for a grid of configs. By default each architecture gets enough of them
-to hold every pair of values that two of a kernel's constants can take; --all takes every one, at thrice the time.
+to hold every pair of values that two of a kernel's constants can take; --all takes every one.
 """
 
 import argparse
@@ -20,8 +20,7 @@ os.environ["TRITON_INTERPRET"] = "0"
 
 from triton.backends.compiler import GPUTarget
 
-from ep.backends.native.geometry import Geometry, RowKind
-from ep.backends.native.kernel_set import KernelSet
+from ep.backends.native.kernel_set import KernelSet, lay_out
 from ep.backends.native.tiles import Machine
 from ep.contract.config import DTYPES, Config
 from ep.kernels.launch import Variant
@@ -55,37 +54,27 @@ def signal_faults(name: str, ptx: str) -> list[str]:
     return faults
 
 
-def _kernel_sets(arch: int) -> Iterator[tuple[Config, KernelSet]]:
-    # Ranks, experts and top-k: a node of 8, and one rank alone; then, in one format only, wide gates and a rack.
-    shapes = [(8, 256, 8), (1, 256, 8), (8, 512, 10), (72, 576, 10)]
+def _kernel_sets(arch: int) -> Iterator[KernelSet]:
+    # Nodes, ranks in each, experts and top-k. Wide gates and a rack come in one format only.
+    shapes = [(1, 8, 256, 8), (2, 8, 256, 8), (1, 1, 256, 8), (1, 8, 512, 10), (1, 72, 576, 10)]
     layouts = [("rank", "throughput"), ("expert", "throughput"), ("expert", "latency")]
-    for (ranks, experts, top_k), (layout, mode), dtype, scale_format, hidden, num_sms in itertools.product(
-        shapes, layouts, DTYPES.values(), ("fp32", "ue8m0"), (7168, 2048, 2879), (None, 24)
+    for (nodes, ranks, experts, top_k), (layout, mode), dtype, scales, hidden, num_sms in itertools.product(
+        shapes, layouts, DTYPES.values(), (None, "fp32", "ue8m0"), (7168, 4096, 2048, 2879), (None, 24)
     ):
-        if top_k > 8 and (dtype, scale_format, hidden, num_sms) != (DTYPES["bfloat16"], "fp32", 2048, None):
+        if top_k > 8 and (dtype, scales, hidden, num_sms) != (DTYPES["bfloat16"], None, 2048, None):
             continue
         config = Config(
-            num_experts=experts, top_k=top_k, hidden=hidden, max_tokens=4096,
-            layout=layout, mode=mode, dtype=dtype, scale_format=scale_format, num_sms=num_sms,
+            num_experts=experts, top_k=top_k, hidden=hidden, max_tokens=4096, layout=layout, mode=mode, dtype=dtype,
+            fp8=scales is not None, scale_format=scales or "fp32", num_sms=num_sms,
         )  # fmt: skip
         machine = Machine(sms=132, num_sms=num_sms, fp8_unit=arch >= 89)
-        yield config, KernelSet(config, Geometry(config, ranks, ranks, 0, machine), machine, None)
+        yield lay_out(KernelSet, config, nodes * ranks, ranks, 0, machine, None)[1]
 
 
 @cache
 def variants(arch: int) -> list[Variant]:
-    found: list[Variant] = []
-    for config, kernels in _kernel_sets(arch):
-        found += [kernels.plan, kernels.wait, kernels.meet, kernels.leave, kernels.refuse]
-        plain, aligned = RowKind(config.dtype, config.hidden), config.hidden % 16 == 0
-        fp8 = plain._replace(fp8=True)
-        for tokens in (4096, 128, 16, 1):
-            chosen = [step(plain, tokens, aligned) for step in (kernels.stage, kernels.gather, kernels.nodes)]
-            chosen += [kernels.finish(kind, tokens) for kind in (plain, fp8)]
-            for step in (kernels.scatter, kernels.direct, kernels.pack):
-                chosen += [step(*rows, tokens, aligned) for rows in ((plain, False), (fp8, False), (fp8, True))]
-            found += [each[0] for each in chosen if each]
-    return list(dict.fromkeys(found))
+    found = (kernels.variants(tokens, True) for kernels in _kernel_sets(arch) for tokens in (4096, 128, 16))
+    return list(dict.fromkeys(itertools.chain.from_iterable(found)))
 
 
 def covering(every: list[Variant]) -> list[int]:

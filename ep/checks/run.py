@@ -3,8 +3,10 @@
 import re
 import shlex
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import hypothesis
@@ -15,6 +17,7 @@ from ep.checks.design import Check, Designer, Unfit
 from ep.checks.edges import edges_of
 from ep.checks.known import KnownFault, read_known_faults
 from ep.checks.outcome import Outcome, Report
+from ep.checks.precompile import Call, precompiling
 from ep.checks.referee import Failure, Referee
 from ep.checks.settings import Settings
 from ep.checks.shrink import shrink
@@ -26,6 +29,7 @@ BUDGET_S = {"smoke": (20, 20), "pr": (130, 70), "nightly": (1800, 1800)}
 EXAMPLES = {"smoke": 20, "pr": 500, "nightly": 10**6}
 MOST_HANGS = 3  # each costs a timeout, and a backend that hangs at all often hangs everywhere
 _SHRINK_S = 80.0  # in all; a failure gets a quarter of what is left
+_CASES_AHEAD = 60  # of each check; a sweep seldom has time for more
 _RUNS, _FLAKY_ATTEMPTS = 10, 50
 
 Progress = Callable[[Outcome, int, int], None]
@@ -75,12 +79,26 @@ class Checker:
         outcome.time_s = time.monotonic() - began
         return outcome
 
-    def _play(self, check: Check, outcome: Outcome, avoided: Sequence[KnownFault]) -> _Stop:
+    def precompiling(self, checks: Sequence[Check]) -> AbstractContextManager[None]:
+        def calls() -> Iterator[Call]:
+            for check in checks:
+                with suppress(Unfit):
+                    for case in islice(check.cases(self._designer(check)) if check.cases else (), _CASES_AHEAD):
+                        for each in case.rounds if self.referee.standing(case).owed == "right" else ():
+                            aligned = each.strides in ("dense", "columns")
+                            yield from (Call(case.config, case.ranks, tokens, aligned) for tokens in each.tokens)
+
+        return precompiling(self.settings.backend, self.settings.placement, calls())
+
+    def _designer(self, check: Check) -> Designer:
         referee, settings = self.referee, self.settings
-        designer = Designer(
+        return Designer(
             target=referee.target, seed=settings.seed, tier=settings.tier, memory_bytes=referee.memory_bytes,
             budget_s=check.share * self._budget_s, fixed=dict(check.fixed),
         )  # fmt: skip
+
+    def _play(self, check: Check, outcome: Outcome, avoided: Sequence[KnownFault]) -> _Stop:
+        referee, designer = self.referee, self._designer(check)
         began, start_up_s = time.monotonic(), 0.0
 
         def play(case: Case) -> None:
@@ -212,8 +230,9 @@ def run_checks(
     began, settings = time.monotonic(), settings.resolved()
     checks = chosen_checks(settings) if checks is None else checks
     report = Report(settings=settings)
-    with Ranks(settings.ranks, settings.placement) as ranks:
+    with Ranks(settings.ranks, settings.placement) as ranks, ExitStack() as stack:
         checker = Checker(settings, ranks, shrink_s)
+        stack.enter_context(checker.precompiling(checks))
         for check in checks:
             try:
                 outcome = checker.run(check)

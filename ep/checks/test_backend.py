@@ -35,7 +35,8 @@ def checker(ep_settings: Settings) -> Iterator[Checker]:
         except Error as error:
             problem = str(error)
         else:
-            yield made
+            with made.precompiling(chosen_checks(ep_settings)):
+                yield made
             return
     pytest.fail(f"ep: {problem}", pytrace=False)
 

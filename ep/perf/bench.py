@@ -2,13 +2,17 @@
 
 import subprocess
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from ep.backends import load
+from ep.checks.precompile import Call, precompiling
 from ep.checks.settings import Settings
 from ep.contract.errors import Status, UnavailableError
 from ep.perf.cases import REHEARSAL, Workload, narrow
+from ep.perf.fitting import config_for
 from ep.perf.launch import time_workload
 from ep.perf.results import Failure, Key, Measurement, Results, merge
 from ep.ranks import RankError, Ranks
@@ -90,13 +94,20 @@ class Bench:
                 self.progress(
                     f"[{label}] timing {len(cases)} cases of {name} on {layout.ranks} ranks ({layout.placement})"
                 )
-                ranks = self._ranks_for(layout)
+                ranks, workloads = self._ranks_for(layout), narrow(self.workloads, {case for _, case in cases})
                 try:
-                    self._launch_backend(ranks, name, narrow(self.workloads, {case for _, case in cases}), results)
+                    with nullcontext() if ranks.starts else self._precompiling(name, workloads):
+                        self._launch_backend(ranks, name, workloads, results)
                 finally:
                     ranks.stop()
         self._failed |= {failure.key for failure in results.failures}
         return results
+
+    def _precompiling(self, name: str, workloads: list[Workload]) -> AbstractContextManager[None]:
+        layout = self.layouts[name]
+        shape = layout.ranks if layout.placement == "streams" else 1, layout.ranks_per_node
+        calls = (Call(config_for(load(name).limits, each, *shape), layout.ranks, each.tokens) for each in workloads)
+        return precompiling(name, layout.placement, calls, self.python)
 
     def _ranks_for(self, layout: Layout) -> Ranks:
         if layout not in self._ranks:

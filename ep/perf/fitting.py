@@ -31,12 +31,10 @@ class Fit:
         return config | {"ranks": ranks, "exact": self.exact, "passthrough": self.passthrough}
 
 
-def fit(backend: type[Any], group: Group, workload: Workload, ids: np.ndarray, ranks_per_node: int | None) -> Fit:
-    """Raises UnsupportedError if the workload is outside the backend's limits."""
-    limits: Limits = getattr(backend, "dispatch_limits", backend.limits)
+def config_for(limits: Limits, workload: Workload, sharers: int, ranks_per_node: int | None) -> Config:
+    """`sharers` ranks are on each GPU."""
     latency = "latency" in limits.modes and (workload.tokens <= DECODE_TOKENS or "throughput" not in limits.modes)
-    sharers = group.size if group.streams else 1
-    config = Config(
+    return Config(
         num_experts=workload.model.num_experts,
         top_k=workload.model.top_k,
         hidden=workload.model.hidden,
@@ -48,6 +46,13 @@ def fit(backend: type[Any], group: Group, workload: Workload, ids: np.ndarray, r
         num_sms=workload.total_sms and max(1, workload.total_sms // sharers),
         ranks_per_node=ranks_per_node,
     )
+
+
+def fit(backend: type[Any], group: Group, workload: Workload, ids: np.ndarray, ranks_per_node: int | None) -> Fit:
+    """Raises UnsupportedError if the workload is outside the backend's limits."""
+    limits: Limits = getattr(backend, "dispatch_limits", backend.limits)
+    config = config_for(limits, workload, group.size if group.streams else 1, ranks_per_node)
+    latency = config.mode == "latency"
     if config.layout == "expert" and limits.max_recv_rows and not latency:
         # The worst case, every slot for one rank, is far more memory than anyone gives a prefill.
         rows = int(count_routes(ids, Exchange.from_config(config)).rank_slots.sum(axis=0).max())

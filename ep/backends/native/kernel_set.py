@@ -112,3 +112,33 @@ class KernelSet:
 
     def _node_grid(self, kernel: str, kind: RowKind, tokens: int, aligned: bool) -> Grid:
         return self._machine.token_grid(kernel, tokens, kind.hidden, self._geometry.segments, self.node_slots, aligned)
+
+    def variants(self, tokens: int, aligned: bool) -> list[Variant]:
+        """Every kernel that a round trip of `tokens` may launch. `aligned` is for the caller's tensors."""
+        config, geometry = self._config, self._geometry
+        plain, aligned = RowKind(config.dtype, config.hidden), aligned and config.hidden % 16 == 0
+        sent, peers, nodes = plain._replace(fp8=config.fp8), geometry.node_size > 1, geometry.segments > 1
+        sending = [self.scatter, self.pack if nodes else self.direct]
+        chosen = [step(sent, given, tokens, aligned) for step in sending for given in (False, True)[: 1 + config.fp8]]
+        chosen += [step(plain, tokens, aligned) for step in [self.gather] + [self.stage] * peers + [self.nodes] * nodes]
+        chosen += [self.finish(sent, tokens)] * peers
+        return [
+            self.plan,
+            *(each[0] for each in chosen if each),
+            *[self.wait, self.meet, self.leave, self.refuse] * peers,
+        ]
+
+
+@lru_cache(maxsize=64)
+def lay_out(
+    kernel_set: type[KernelSet],
+    config: Config,
+    ranks: int,
+    node_size: int,
+    node: int,
+    machine: Machine,
+    gpu: int | None,
+) -> tuple[Geometry, KernelSet]:
+    """Neither holds any state, so stream ranks and later buffers share them."""
+    geometry = Geometry(config, ranks, node_size, node, machine)
+    return geometry, kernel_set(config, geometry, machine, gpu)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
-from ep.backends.native.geometry import Geometry, RowKind
+from ep.backends.native.geometry import RowKind
 from ep.backends.native.handle import Handle
-from ep.backends.native.kernel_set import KernelSet
+from ep.backends.native.kernel_set import KernelSet, lay_out
 from ep.backends.native.status import Status
 from ep.backends.native.tiles import Grid, Machine
 from ep.contract.config import Config
@@ -62,12 +62,8 @@ def token_range(rows: torch.Tensor, extra: torch.Tensor | None, first: int, widt
 def describe_machine(group: Group, config: Config) -> Machine:
     if group.device.type == "cpu":
         return Machine(sms=None, num_sms=config.num_sms)
-    gpu = torch.cuda.get_device_properties(group.device)
-    return Machine(
-        sms=gpu.multi_processor_count,
-        sharers=group.size if group.streams else 1,
-        num_sms=config.num_sms,
-        fp8_unit=(gpu.major, gpu.minor) >= (8, 9),
+    return Machine.of(
+        torch.cuda.get_device_properties(group.device), group.size if group.streams else 1, config.num_sms
     )
 
 
@@ -79,8 +75,15 @@ class NodeEnd:
         self.group = group
         self.config = config
         self.machine = describe_machine(group, config)
-        self.geometry = Geometry(config, group.size, node_size, node, self.machine)
-        self.kernels = kernel_set(config, self.geometry, self.machine, group.device.index)
+        self.geometry, self.kernels = lay_out(
+            kernel_set,
+            config,
+            group.size,
+            node_size,
+            node,
+            self.machine,
+            group.device.index,  # type: ignore[arg-type]
+        )
         self.status = Status(config, group.device, group.rank, members, self.geometry.segment_tokens)
         self.memory = PeerMemory(group, members, self.geometry.size_bytes, HEAD_BYTES.value)
         self.id = object()

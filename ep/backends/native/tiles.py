@@ -5,7 +5,7 @@ The interpreter pays for each operation rather than each element, so there one b
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton import cdiv, next_power_of_2
 
@@ -66,6 +66,12 @@ class Machine:
     sharers: int = 1  # ranks that run on this GPU at once
     num_sms: int | None = None  # the config's limit on any grid
     fp8_unit: bool = False
+
+    @staticmethod
+    def of(gpu: Any, sharers: int, num_sms: int | None) -> "Machine":
+        """`gpu` is torch's device properties."""
+        fp8_unit = (gpu.major, gpu.minor) >= (8, 9)
+        return Machine(sms=gpu.multi_processor_count, sharers=sharers, num_sms=num_sms, fp8_unit=fp8_unit)
 
     def pad(self, size: int, least_on_gpu: int) -> int:
         return max(next_power_of_2(size), least_on_gpu if self.sms else 1)
