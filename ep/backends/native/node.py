@@ -75,15 +75,8 @@ class NodeEnd:
         self.group = group
         self.config = config
         self.machine = describe_machine(group, config)
-        self.geometry, self.kernels = lay_out(
-            kernel_set,
-            config,
-            group.size,
-            node_size,
-            node,
-            self.machine,
-            group.device.index,  # type: ignore[arg-type]
-        )
+        place = group.size, node_size, node, self.machine, group.device.index
+        self.geometry, self.kernels = lay_out(kernel_set, config, *place)  # type: ignore[arg-type]
         self.status = Status(config, group.device, group.rank, members, self.geometry.segment_tokens)
         self.memory = PeerMemory(group, members, self.geometry.size_bytes, HEAD_BYTES.value)
         self.id = object()
