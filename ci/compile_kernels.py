@@ -47,7 +47,7 @@ def signal_faults(name: str, ptx: str) -> list[str]:
             faults.append(f"no barrier lies between {instruction} and the stores before it")
         releases += "release" in words
         acquires += "acquire" in words
-    if releases != RELEASES.get(name, 0):
+    if releases < RELEASES.get(name, 0):  # a thread may signal several ranks
         faults.append(f"{releases} flags are released, wanted {RELEASES.get(name, 0)}")
     if releases and not acquires:
         faults.append("no flag is read with acquire order")

@@ -25,7 +25,7 @@ _WINDOW_ELEMENTS = 2**26
 _FIRST_COUNT = 5  # what running counts hold before a dispatch
 
 # Stream ranks are threads. Taking turns at host work is faster than passing the interpreter back and forth.
-_turn = threading.Lock()
+_turn = threading.RLock()
 _shared_inputs = lru_cache(maxsize=2 * _WINDOW_TRIPS)(draw_trip)
 
 
@@ -107,7 +107,8 @@ class Stage:
                 if dispatches and self.verify(keep=2):
                     return
                 # A copy to the device waits for it, so inputs go there ahead of their calls.
-                self._flights |= {later: self.prepare(later) for later in trips[dispatches : dispatches + window]}
+                with _turn:
+                    self._flights |= {later: self.prepare(later) for later in trips[dispatches : dispatches + window]}
             dispatches += 1
             self.dispatch(self._flights[trip])
 
@@ -245,10 +246,10 @@ class Stage:
     def verify(self, keep: int | None = None) -> bool:
         """Check the finished trips. With `keep`, leave that many for later and ask whether any rank has failed."""
         self.settle()
-        while len(self._landed) > (keep or 0):
-            flight = self._landed.pop(0)
-            if not self.findings:
-                with _turn:
+        with _turn:
+            while len(self._landed) > (keep or 0):
+                flight = self._landed.pop(0)
+                if not self.findings:
                     phase(f"comparing ({flight.trip})")
                     self._verify(flight)
         return keep is not None and any(self.group.all_gather_object(bool(self.findings)))

@@ -152,7 +152,7 @@ def ep_combine_gather(
         theirs = tl.load(node.peers + rank, remote, other=0)
         if first_wait != 0:  # as late as it can be: nothing above needs the peers
             if then_leave != 0:
-                offered = tl.minimum(tl.load(routes + 3 * plane), AHEAD_ROWS * tl.num_programs(0))
+                offered = tl.minimum(tl.load(routes + 3 * plane), tl.num_programs(0) * AHEAD_ROWS)
                 prefetch_rows(offer.y, offer.y_stride_bytes, row_bytes, tl.program_id(0), offered, tl.num_programs(0))
             ready = wait(node, READY, RANKS)
             first_wait -= 1

@@ -34,12 +34,14 @@ LATE = tl.constexpr(1 << 61)
 
 # The head of each rank's peer memory, in 64-bit words. The flags come first.
 OFFERS = tl.constexpr(4 * 128)  # for each peer, the two offsets at which its combine rows lie
-FAILED = tl.constexpr(6 * 128)
+FAILED = tl.constexpr(6 * 128)  # a copy of PEER_FAILURE
 PLANNED = tl.constexpr(6 * 128 + 16)  # blocks of the plan kernel that have finished counting
 HEAD_BYTES = tl.constexpr(8192)
 
 # The status words, which the host reads without a sync.
-PEER_FAILURE = tl.constexpr(0)  # 1 + phase + 4 * (cause * MAX_RANKS + peer); cause 0 late, 1 refused, 2 gone
+# A failure is 1 + phase + 4 * (cause * MAX_RANKS + peer), with cause 0 late, 1 refused or 2 gone. If a rank of another
+# node has passed it on, the upper half holds 1 + the rank that first had it.
+PEER_FAILURE = tl.constexpr(0)
 BAD_SLOT = tl.constexpr(1)  # 1 + token * top_k + slot
 ROWS_NEEDED = tl.constexpr(2)  # rows * MAX_RANKS + rank, where they passed the capacity
 NUM_ROWS = tl.constexpr(3)
@@ -120,7 +122,8 @@ def wait(node: Node, PHASE: tl.constexpr, RANKS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _give_up(node: Node, failure: tl.tensor, RANKS: tl.constexpr) -> None:
-    if tl.atomic_xchg(node.own + FAILED, 1, sem="relaxed", scope="gpu") == 0:
+    none = tl.full((), 0, tl.int64)
+    if tl.atomic_cas(node.own + FAILED, none, none + failure, sem="relaxed", scope="gpu") == 0:
         tl.store(node.status + PEER_FAILURE, failure)
     for phase in tl.static_range(2):
         flags = peer_words(node, phase * MAX_RANKS + node.rank, RANKS)
@@ -133,6 +136,18 @@ def rearm(node: Node, PHASE: tl.constexpr, RANKS: tl.constexpr) -> None:
     """Take one TURN off each flag. A subtraction, since a fast peer may have signalled its next call already."""
     peer = tl.arange(0, RANKS)
     tl.atomic_add(node.own + PHASE * MAX_RANKS + peer, -TURN, peer < node.ranks, sem="relaxed", scope="sys")
+
+
+@triton.jit
+def ep_take_failures(node: Node, failures: Int64s, nodes: tl.int32, RANKS: tl.constexpr) -> None:
+    """Fail too if this rank's partner in any node has: the sums that it returned are then incomplete."""
+    other = 0
+    while other < nodes:
+        failure = tl.load(failures + other)
+        if failure != 0:
+            partner = (node.rank + other * node.ranks).to(tl.int64)
+            _give_up(node, tl.where(failure >> 32 == 0, failure | (partner + 1) << 32, failure), RANKS)
+        other += 1
 
 
 @triton.jit

@@ -73,8 +73,6 @@ def _serve(rank: int, connection: Connection, folder: Path, join: Callable[[], G
             )
         sys.stdout.flush()
         connection.send(reply)
-        if isinstance(group, StreamGroup):
-            group.meetings.give_way()
 
 
 def _device(order: dict[str, Any], rank: int) -> torch.device:

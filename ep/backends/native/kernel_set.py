@@ -29,6 +29,7 @@ class KernelSet:
     leave_kernel = combine.ep_combine_leave
     nodes_kernel = combine.ep_combine_nodes
     refuse_kernel = signals.ep_refuse
+    failures_kernel = signals.ep_take_failures
 
     def __init__(self, config: Config, geometry: Geometry, machine: Machine, device_index: int | None) -> None:
         self._config = config
@@ -50,6 +51,7 @@ class KernelSet:
         self.meet = self._variant(self.meet_kernel, 1)
         self.leave = self._variant(self.leave_kernel, 1)
         self.refuse = self._variant(self.refuse_kernel, 1)
+        self.failures = self._variant(self.failures_kernel, 1)
         # Choosing a variant would otherwise be much of an eager call's host time.
         for name in ("plan_parts", "scatter", "direct", "finish", "stage", "gather"):
             setattr(self, name, lru_cache(maxsize=256)(getattr(self, name)))
@@ -122,11 +124,8 @@ class KernelSet:
         chosen = [step(sent, given, tokens, aligned) for step in sending for given in (False, True)[: 1 + config.fp8]]
         chosen += [step(plain, tokens, aligned) for step in [self.gather] + [self.stage] * peers + [self.nodes] * nodes]
         chosen += [self.finish(sent, tokens)] * peers
-        return [
-            self.plan,
-            *(each[0] for each in chosen if each),
-            *[self.wait, self.meet, self.leave, self.refuse] * peers,
-        ]
+        signalling = [self.wait, self.meet, self.leave, self.refuse] * peers + [self.failures] * nodes
+        return [self.plan, *(each[0] for each in chosen if each), *signalling]
 
 
 @lru_cache(maxsize=64)

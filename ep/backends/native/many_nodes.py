@@ -204,12 +204,17 @@ class ManyNodes:
             messages.append(lanes.swap(piece % len(lanes), *pieces))
         here = torch.empty_like(out)
         gather(here, self._node * length, final=True)
+        # The host does not wait for the kernels, so a rank whose node has failed still sends rows. This word says so.
+        ones = [1] * len(self._others)
+        told, heard = end.failure().repeat(2, len(ones), 1)
+        messages.append(lanes.swap(0, told, ones, heard, ones, payload=False))
 
         def finish(outbox: object = outbox) -> torch.Tensor:  # it must outlive the messages
             sources = self._addresses(crossing.places, inbox)
             sources[:, self._node] = here.data_ptr() + torch.arange(len(out), device=y.device) * here[:1].nbytes
             for message in messages:
                 lanes.wait(message, "combine (rows)")
+            end.take_failures(heard)()
             kernel, grid = end.kernels.nodes(kind, len(out), is_aligned(kind.hidden, out, bias))
             kernel.bind(grid.blocks, token_range(out, bias, 0, len(self._others), grid), sources.data_ptr())()
             return out

@@ -22,7 +22,7 @@ from ep.kernels.combine import Offer
 from ep.kernels.layout import Plan
 from ep.kernels.routes import Place, Sizes
 from ep.kernels.rows import Tokens
-from ep.kernels.signals import HEAD_BYTES, Node
+from ep.kernels.signals import FAILED, HEAD_BYTES, Node
 from ep.transport.peer_memory import PeerMemory
 
 Launch = Callable[[], None]
@@ -284,6 +284,14 @@ class NodeEnd:
             int(announce and fused), int(fused), int(by_block),
         )  # fmt: skip
         return [*launches, launch, *([self.kernels.leave.bind(1, self._node)] if leaves and not by_block else [])]
+
+    def failure(self) -> torch.Tensor:
+        """The word that is not zero once this rank's kernels have given up on a peer."""
+        return self.memory.own[8 * FAILED.value : 8 * FAILED.value + 8].view(torch.int64)
+
+    def take_failures(self, failures: torch.Tensor) -> Launch:
+        """`failures` has that word from this rank's partner in each node."""
+        return self.kernels.failures.bind(1, self._node, failures.data_ptr(), len(failures))
 
     def refuse(self) -> None:
         """Tell the node that this rank has skipped a call."""

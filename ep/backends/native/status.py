@@ -31,14 +31,19 @@ class Status:
 
     def raise_peer_failure(self) -> None:
         if failure := self._words[signals.PEER_FAILURE.value]:
+            teller, failure = divmod(failure, 2**32)
             culprit, phase = divmod(failure - 1, 4)
             cause, peer = divmod(culprit, _MAX_RANKS)
+            waiter = teller - 1 if teller else self._rank
+            peer += waiter - waiter % len(self._members)
+            after = "" if teller else f" after {self._config.timeout_s:g} s"
             what = (
-                f"timed out after {self._config.timeout_s:g} s waiting for rank {self._members[peer]}",
-                f"cannot go on, because rank {self._members[peer]} refused its call,",
-                f"cannot go on, because rank {self._members[peer]} has given up,",
+                f"timed out{after} waiting for rank {peer}",
+                f"cannot go on, because rank {peer} refused its call,",
+                f"cannot go on, because rank {peer} has given up,",
             )[cause]
-            raise PeerError(f"rank {self._rank} {what} in {_PHASES[phase]}; only close() works now")
+            who = f"rank {self._rank} has no result: on another node, rank {waiter}" if teller else f"rank {waiter}"
+            raise PeerError(f"{who} {what} in {_PHASES[phase]}; only close() works now")
 
     def raise_flagged(self) -> None:
         """Raise whatever any kernel so far has flagged. Flags stay set."""
