@@ -12,7 +12,7 @@ from ep.perf.results import Key, Measurement, Results, merge
 from ep.perf.tolerances import Tolerances, matches
 from ep.perf.verdict import RESHAPED, CaseVerdict, Cause, Verdict
 
-ROUNDS = 3
+ROUNDS = 5
 _FINE = (Outcome.PASS, Outcome.IMPROVED)
 
 
