@@ -206,7 +206,12 @@ class Checker:
         shown, runs = count(case, 1 if failure.kind == "hang" else 2, deadline)
         if shown == runs and case.script in ("rounds", "gradients") and owed.owed == "right":
             spare_s = (deadline - time.monotonic()) / 4
-            case = shrink(case, fails, deadline - spare_s, not referee.target.limits.compiles_each_shape, on_cpu)
+            # A wrong value can be right by chance, and one element often is: such a case would be a poor witness.
+            tries = 3 if failure.kind == "wrong" and not on_cpu else 1
+            case = shrink(
+                case, lambda smaller: all(fails(smaller) for _ in range(tries)), deadline - spare_s,
+                not referee.target.limits.compiles_each_shape, on_cpu,
+            )  # fmt: skip
             shown, runs = count(case, 1 if failure.kind == "hang" else 4, deadline)
         return case, failures[case], shown, runs
 
