@@ -15,12 +15,10 @@ from ep.checks.sweeps import LONG_RUNS, SWEEPS
 from ep.contract.errors import InputError
 from ep.workloads.routing import read_routing
 
-SHIPPED_CASES = Path(__file__).parent / "regressions"
 
-
-def saved_check(path: Path, folder: str = "saved") -> Check:
+def saved_check(path: Path) -> Check:
     saved = read_case(path)
-    return Check(name=f"{folder}/{path.stem}", cases=partial(_just, saved.case), attempts=saved.attempts)
+    return Check(name=f"saved/{path.stem}", cases=partial(_just, saved.case), attempts=saved.attempts)
 
 
 def _just(case: Case, _: Designer) -> list[Case]:
@@ -29,7 +27,6 @@ def _just(case: Case, _: Designer) -> list[Case]:
 
 def every_check(settings: Settings) -> list[Check]:
     checks = [saved_check(path) for path in sorted(settings.regressions.glob("*.json"))] if settings.regressions else []
-    checks += [saved_check(path, "shipped") for path in sorted(SHIPPED_CASES.glob("*.json"))]
     checks += EDGES
     if settings.routing:
         checks += in_variants("routing-file", partial(recorded, read_routing(settings.routing)), "pr")

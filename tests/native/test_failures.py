@@ -1,11 +1,14 @@
 """A rank that fails must not leave a wrong result on a rank that never waited for it."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 import ep
+from ep.checks.run import run_checks
+from ep.checks.settings import Settings
 from ep.ranks import Ranks
 
 
@@ -40,3 +43,10 @@ def test_a_timeout_in_one_node_fails_the_partner_in_another(placement):
         _, waiter, _, partner = ranks.run(combine_without_rank_0, timeout_s=300)
     assert waiter.startswith("rank 1 timed out after 3 s waiting for rank 0 in combine")
     assert partner.startswith("rank 3 has no result: on another node, rank 1 timed out waiting for rank 0 in combine")
+
+
+@pytest.mark.parametrize("placement", ["cpu", pytest.param("processes", marks=pytest.mark.gpu)])
+def test_the_cases_that_once_failed(tmp_path, placement):
+    cases = Path(__file__).with_name("cases")
+    report = run_checks(Settings(placement=placement, regressions=cases, only=("saved",), out=tmp_path), shrink_s=0)
+    assert [(outcome.state, outcome.message) for outcome in report.outcomes] == [("passed", "")] * 2
