@@ -78,3 +78,10 @@ def test_the_multi_node_slowdown_is_caught_with_three_launches():
 @pytest.mark.parametrize("builds", [("pr8+9", "pr8+9-subparts1"), ("pr8+9-subparts1", "pr8+9")])
 def test_the_fourfold_launch_is_no_regression(builds):
     assert multi_node(*builds, "*n2_t128*")["counts"] == {"pass": 5}
+
+
+@pytest.mark.parametrize("cards", ["h100_?", "h200"])
+def test_the_real_gated_set_passes_unchanged_under_the_projects_tolerances(cards):
+    options = "--remeasure", "--unchanged-only", "--baselines", Path(__file__).parents[2] / "perf_baselines"
+    report = ep("calibrate", *sorted(DATA.glob(f"gated_{cards}.json")), *options, "--trials", 300, "--json").json()
+    assert min(method["pass_share"] for method in report["methods"][:3]) >= 0.99
