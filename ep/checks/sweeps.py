@@ -16,7 +16,9 @@ def around(*sizes: int) -> list[int]:
     return [size + step for size in sizes for step in (1, 0, -1)]
 
 
-def _long_run(d: Designer, most: int, config_fields: dict[str, Any], *rounds: dict[str, Any]) -> Iterator[Case]:
+def _long_run(
+    d: Designer, first: int, most: int, config_fields: dict[str, Any], *rounds: dict[str, Any]
+) -> Iterator[Case]:
     """A short run to learn the pace, then the longest that fits, on one buffer."""
     config = d.config(**config_fields)
 
@@ -24,7 +26,6 @@ def _long_run(d: Designer, most: int, config_fields: dict[str, Any], *rounds: di
         common = {"tokens": d.even(config.max_tokens), "repeats": -(-trips // len(rounds))}
         return d.case(*(common | each | {"seed": seed + n} for n, each in enumerate(rounds)), config=config)
 
-    first = _FIRST_TRIPS if d.fixed in ({}, VARIANTS[0]) and not config_fields else 8
     yield case(first, 1000 * d.seed)
     trips = min(int(d.budget_s / d.pace_s) - first, MAX_TRIPS // 2 if d.tier == "nightly" else most)
     if trips >= first:
@@ -33,17 +34,18 @@ def _long_run(d: Designer, most: int, config_fields: dict[str, Any], *rounds: di
 
 def soak(d: Designer) -> Iterator[Case]:
     """Values that every sum holds exactly, so that the least change in any element shows."""
-    return _long_run(d, 1050 if d.fixed == VARIANTS[0] else 400, {}, {"values": "integers"})
+    return _long_run(d, _FIRST_TRIPS, 1050 if d.fixed == VARIANTS[0] else 400, {}, {"values": "integers"})
 
 
 def fp8_soak(d: Designer) -> Iterator[Case]:
-    return _long_run(d, 300, {"fp8": True, "hidden": max(256, d.config().hidden)}, {"values": "spread"})
+    return _long_run(d, 8, 300, {"fp8": True, "hidden": max(256, d.config().hidden)}, {"values": "spread"})
 
 
 def reuse(d: Designer, borrow: bool = False) -> Iterator[Case]:
     """Sizes that rise and fall with no barrier, while one rank and then another is slow."""
     each = {"vary": True, "overwrite": True}
-    return _long_run(d, 200, {"borrow": True} if borrow else {}, each | {"delay": d.ranks - 1}, each | {"delay": 0})
+    first, fields = _FIRST_TRIPS if d.fixed == VARIANTS[0] else 8, {"borrow": True} if borrow else {}
+    return _long_run(d, first, 200, fields, each | {"delay": d.ranks - 1}, each | {"delay": 0})
 
 
 def _rotations(items: Sequence[Any], passes: int = len(VARIANTS)) -> Iterator[tuple[int, Any, dict[str, str]]]:
@@ -113,7 +115,7 @@ def other_sizes(d: Designer) -> Iterator[Case]:
 
 LONG_RUNS = [
     *(
-        Check(name=check.name, tier="pr", cases=soak, fixed=check.fixed, share=0.03 if number else 0.14)
+        Check(name=check.name, tier="pr", cases=soak, fixed=check.fixed, share=0.03 if number else 0.11)
         for number, check in enumerate(in_variants("soak", soak))
     ),
     Check(name="soak/fp8", tier="pr", cases=fp8_soak, share=0.02),
