@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from ep.checks.case import Case, read_case
+from ep.checks.combinations import COMBINATIONS
 from ep.checks.design import TIERS, Check, Designer, in_variants
 from ep.checks.named import EDGES
 from ep.checks.refusals import ABSENCES, REFUSALS
@@ -30,7 +31,7 @@ def every_check(settings: Settings) -> list[Check]:
     checks += EDGES
     if settings.routing:
         checks += in_variants("routing-file", partial(recorded, read_routing(settings.routing)), "pr")
-    return [*checks, *REFUSALS, *PROPERTIES, *LONG_RUNS, *SWEEPS, *LARGE, *ABSENCES, *OTHER_RANKS]
+    return [*checks, *COMBINATIONS, *REFUSALS, *PROPERTIES, *LONG_RUNS, *SWEEPS, *LARGE, *ABSENCES, *OTHER_RANKS]
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -1,5 +1,6 @@
 """`ep bench`, on the rehearsal case, which any placement can run."""
 
+import io
 import json
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from ep.contract.errors import InputError
 from ep.perf.cases import REHEARSAL, select
+from ep.perf.launch import _nccl_transports
 from ep.perf.results import read_results
 
 
@@ -56,3 +58,14 @@ def test_a_routing_file_makes_cases_of_its_own_ids(tmp_path):
     (workload,) = select(["dispatch/routing/decode/bf16"], tmp_path / "ids.npy")
     assert (workload.model.num_experts, workload.model.top_k) == (64, 6)
     assert {tuple(token) for token in workload.expert_ids(2, 2).reshape(-1, 6)} == set(map(tuple, ids))
+
+
+def test_the_transport_is_what_nccl_logs():
+    # The formats of NCCL's transport/net.cc and transport/p2p.cc.
+    log = b"""n0:7:9 [0] NCCL INFO Channel 00/02 : 0 1 2 3
+n0:7:9 [0] NCCL INFO Channel 00/1 : 0[0] -> 8[0] [send] via NET/Libfabric/3(2)/GDRDMA
+n0:7:9 [0] NCCL INFO Channel 01/1 : 8[0] -> 0[0] [receive] via NET/Libfabric/0/GDRDMA
+n0:7:9 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM
+"""
+    assert _nccl_transports(io.BytesIO(log)) == "NCCL via NET/Libfabric/GDRDMA, P2P/CUMEM"
+    assert _nccl_transports(io.BytesIO(log.splitlines()[0])) is None

@@ -172,6 +172,14 @@ class CachedCallLacksDefaults(Hooked):
         return super().dispatch(x, topk_ids, topk_weights, **options)
 
 
+@fault("cached-handle", "combinations/rank-throughput", "scales.*cached handle")
+class CachedCallKeepsOldScales(Hooked):
+    def dispatch(self, x: Tensor, topk_ids: Any = None, topk_weights: Any = None, **options: Any) -> Dispatched:  # type: ignore[override]
+        got = super().dispatch(x, topk_ids, topk_weights, **options)
+        got.scales = self.scales = self.scales if topk_ids is None else got.scales  # type: ignore[has-type]
+        return got
+
+
 @fault("other", "edges/plain/expert-latency", "input y was changed")
 class WeightsAppliedInPlace(Hooked):
     def combine(self, y: Tensor, handle: Any, **options: Any) -> Tensor:  # type: ignore[override]
