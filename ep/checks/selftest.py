@@ -41,8 +41,10 @@ class Bench:
         self._settings, self._stack = settings, stack
         self._ranks: dict[str, Ranks] = {}
 
-    def checker(self, backend: str, seed: int, needs_gpu: bool = False, hangs: bool = False) -> Checker:
-        asked = self._settings
+    def checker(self, backend: str, seed: int, fault: Fault | None = None) -> Checker:
+        # A fault gets the pr tier's whole time: it stops at its first failure, and must not survive a slow machine.
+        asked = replace(self._settings, budget=None) if fault else self._settings
+        needs_gpu, hangs = (fault.needs_gpu, "hung" in fault.says) if fault else (False, False)
         placement = asked.placement or ("" if needs_gpu else "cpu")
         timeout = _HANG_S if hangs and placement == "cpu" else asked.timeout
         settings = replace(asked, backend=backend, seed=seed, placement=placement, ranks=2, timeout=timeout).resolved()
@@ -55,7 +57,7 @@ class Bench:
         own = next(check for check in every_check(self._settings) if check.name == fault.check)
         if fault.needs_gpu and (not torch.cuda.device_count() or self._settings.placement == "cpu"):
             return replace(trial, message="it needs a GPU")
-        checker = self.checker(fault.backend, seed, fault.needs_gpu, "hung" in fault.says)
+        checker = self.checker(fault.backend, seed, fault)
         checks = chosen_checks(checker.settings) if whole_tier and own.tier != "nightly" else [own]
         outcome, cases, time_s = _first_failure(checker, checks)
         trial = replace(trial, cases=cases, time_s=time_s, message=outcome.message.partition("\n")[0])

@@ -10,6 +10,8 @@ from ep.checks.design import VARIANTS, Check, Designer, in_variants
 
 MODEL_HIDDEN = (7168, 4096, 2048, 5120, 6144, 2560, 3072, 3584, 1536)
 _FIRST_TRIPS = 52  # a fault that shows on every fiftieth call shows even where there is time for nothing more
+_WRAPPING_TRIPS = 260  # past an 8-bit call number: the main soak overruns its budget for them, by up to _WRAPPING_S
+_WRAPPING_S = 60
 
 
 def around(*sizes: int) -> list[int]:
@@ -17,7 +19,7 @@ def around(*sizes: int) -> list[int]:
 
 
 def _long_run(
-    d: Designer, first: int, most: int, config_fields: dict[str, Any], *rounds: dict[str, Any]
+    d: Designer, first: int, most: int, config_fields: dict[str, Any], *rounds: dict[str, Any], wraps: bool = False
 ) -> Iterator[Case]:
     """A short run to learn the pace, then the longest that fits, on one buffer."""
     config = d.config(**config_fields)
@@ -28,13 +30,16 @@ def _long_run(
 
     yield case(first, 1000 * d.seed)
     trips = min(int(d.budget_s / d.pace_s) - first, MAX_TRIPS // 2 if d.tier == "nightly" else most)
+    if wraps and _WRAPPING_TRIPS * d.pace_s < _WRAPPING_S:
+        trips = max(trips, _WRAPPING_TRIPS)
     if trips >= first:
         yield case(trips, 1000 * d.seed + 500)
 
 
 def soak(d: Designer) -> Iterator[Case]:
     """Values that every sum holds exactly, so that the least change in any element shows."""
-    return _long_run(d, _FIRST_TRIPS, 1050 if d.fixed == VARIANTS[0] else 400, {}, {"values": "integers"})
+    main = d.fixed == VARIANTS[0]
+    return _long_run(d, _FIRST_TRIPS, 1050 if main else 400, {}, {"values": "integers"}, wraps=main)
 
 
 def fp8_soak(d: Designer) -> Iterator[Case]:
