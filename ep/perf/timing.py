@@ -32,14 +32,18 @@ class Rig:
 
     def dispatch(self) -> None:
         self._raw = self.backend.dispatch(self.trip.x, self._ids, self.trip.topk_weights, **self._options)
-        self._handle = self._raw.handle
 
     def combine(self) -> None:
         self._out = self.backend.combine(self._y, self._handle)
 
     def round_trip(self) -> None:
         self.dispatch()
+        self.skip_experts()
         self.combine()
+
+    def skip_experts(self) -> None:
+        """Let the next combine follow the last dispatch, on the experts' output from before."""
+        self._handle = self._raw.handle
 
     def received(self) -> Dispatched:
         return self.backend.to_contract(self._raw) if hasattr(self.backend, "to_contract") else self._raw
@@ -123,7 +127,9 @@ def _time_apart(rig: Rig, style: str, combine_wanted: bool) -> dict[str, float]:
     for _ in range(samples + WARM_UPS * (watch.group.device.type == "cuda")):
         dispatches.append(sample(dispatch))
         if combines:
-            if not (graph or host):
+            if host:
+                rig.skip_experts()
+            elif not graph:
                 rig.run_experts()
             combinings.append(sample(combine))
     kept = slice(-samples, None)

@@ -69,3 +69,8 @@ n0:7:9 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM
 """
     assert _nccl_transports(io.BytesIO(log)) == "NCCL via NET/Libfabric/GDRDMA, P2P/CUMEM"
     assert _nccl_transports(io.BytesIO(log.splitlines()[0])) is None
+
+
+def test_a_backend_whose_own_result_has_no_handle_is_timed(project):
+    done = project.ep("bench --backend ep.checks.faults.sound:Foreign --case */rehearsal --launches 1")
+    assert done.returncode == 0, done.stdout
