@@ -5,12 +5,9 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-
-import ep
 
 BACKENDS = """
 import itertools, time
@@ -50,12 +47,10 @@ class Nothing(Reference):
 def run(tmp_path):
     (tmp_path / "mine.py").write_text(BACKENDS)
     (tmp_path / "pyproject.toml").write_text('[tool.ep]\nplacement = "cpu"\nranks = 2\n')
-    path = os.pathsep.join(filter(None, [str(Path(ep.__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 
     def run(line):
         command = [sys.executable, "-m", *line.split()]
-        env = os.environ | {"PYTHONPATH": path}
-        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
 
     return run
 

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -22,9 +21,8 @@ EDGES = ["plain", "nothing-to-send", "full-capacity", "tight-capacity", "stale-p
 def memcheck(folder, *options):
     sanitizer = ["compute-sanitizer", "--tool=memcheck", "--target-processes=all", "--report-api-errors=no"]
     check = [sys.executable, "-m", "ep", "check", "-x", "--placement=processes", "--ranks=2", *options]
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
     # Torch's cache would put small tensors side by side in one allocation, and hide an overrun.
-    env = os.environ | {"PYTHONPATH": path, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run([*sanitizer, *check], cwd=folder, env=env, capture_output=True, text=True, timeout=900)
     return done.stdout + done.stderr
 

@@ -1,11 +1,8 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parents[2]
 
 # The pause is fifty times a rehearsal's own time, so no verdict below rests on the machine's speed.
 KERNEL = """
@@ -31,8 +28,7 @@ SETTINGS = '[tool.ep]\nplacement = "cpu"\nranks = 2\nonly = ["edges/plain/rank-t
 class Project:
     def __init__(self, folder):
         self.folder = folder
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        self._env = os.environ | {"PYTHONPATH": path, "GIT_CONFIG_GLOBAL": os.devnull}
+        self._env = os.environ | {"GIT_CONFIG_GLOBAL": os.devnull}
         self.write("pyproject.toml", SETTINGS)
 
     def write(self, name, text):

@@ -7,12 +7,10 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import psutil
 import pytest
 
-import ep
 from ep.contract.errors import InputError
 from ep.ranks.launchers import find_seat, first_host
 
@@ -42,8 +40,7 @@ def free_port():
 def launched(folder, commands):
     """Start each (arguments, environment). On leaving, nothing that they started may be left."""
     (folder / "mine.py").write_text(BACKENDS)
-    path = os.pathsep.join(filter(None, [str(Path(ep.__file__).parents[1]), os.environ.get("PYTHONPATH")]))
-    base = os.environ | {"PYTHONPATH": path, "EP_TEST_JOB": str(folder)}
+    base = os.environ | {"EP_TEST_JOB": str(folder)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     processes = [
         subprocess.Popen([sys.executable, "-m", *line.split()], cwd=folder, env=base | env, **pipes)

@@ -26,7 +26,6 @@ class Scratch:
         self.env = {
             **os.environ,
             "PATH": f"{folder}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}",
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
             "GIT_CONFIG_GLOBAL": os.devnull,
             "EP_CI_LOCK": str(folder / "lock"),
             "GITHUB_ACTIONS": "true",

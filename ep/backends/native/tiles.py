@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from triton import cdiv, next_power_of_2
 
+from ep.kernels.direct import MOST_TOKENS
+
 DIRECT_TOKENS = 16  # the most for each block of the kernel that plans and sends in one
 MAX_PARTS = 128  # in a segment; one block sums them
 
@@ -138,7 +140,8 @@ class Machine:
         grid = self._share_out(tile, max(1, self.limit(blocks + 1) - 1), tokens, hidden, DIRECT_TOKENS, unroll)
         if grid.block_tokens > DIRECT_TOKENS or self.num_sms == 1:
             return None
-        sizes = {"TOKENS": 1 if grid.block_tokens == 1 else DIRECT_TOKENS, "ALL_TOKENS": 16 if tokens <= 16 else 128}
+        all_tokens = 16 if tokens <= 16 else MOST_TOKENS
+        sizes = {"TOKENS": 1 if grid.block_tokens == 1 else DIRECT_TOKENS, "ALL_TOKENS": all_tokens}
         return grid._replace(blocks=grid.blocks + 1, constants=grid.constants | sizes)
 
     def _share_out(self, tile: Tile, blocks: int, tokens: int, hidden: int, step: int, unroll: int) -> Grid:
