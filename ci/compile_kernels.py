@@ -54,6 +54,12 @@ def signal_faults(name: str, ptx: str) -> list[str]:
     return faults
 
 
+def overlap_faults(ptx: str) -> list[str]:
+    """What is wrong with a kernel that may be started before the one in front of it has ended."""
+    first = re.search(r"griddepcontrol\.wait|\w+\.global\S*", ptx)
+    return [] if first and first[0] == "griddepcontrol.wait" else ["it does not begin by waiting for earlier kernels"]
+
+
 def _kernel_sets(arch: int) -> Iterator[KernelSet]:
     # Nodes, ranks in each, experts and top-k. Wide gates and a rack come in one format only.
     shapes = [(1, 8, 256, 8), (2, 8, 256, 8), (1, 1, 256, 8), (1, 8, 512, 10), (1, 72, 576, 10)]
@@ -67,7 +73,7 @@ def _kernel_sets(arch: int) -> Iterator[KernelSet]:
             num_experts=experts, top_k=top_k, hidden=hidden, max_tokens=4096, layout=layout, mode=mode, dtype=dtype,
             fp8=scales is not None, scale_format=scales or "fp32", num_sms=num_sms,
         )  # fmt: skip
-        machine = Machine(sms=132, num_sms=num_sms, fp8_unit=arch >= 89)
+        machine = Machine(sms=132, num_sms=num_sms, arch=arch)
         yield lay_out(KernelSet, config, nodes * ranks, ranks, 0, machine, None)[1]
 
 
@@ -102,6 +108,7 @@ def check(job: tuple[int, int]) -> list[str]:
     try:
         compiled = variant.compile(GPUTarget("cuda", arch, 32))
         faults = signal_faults(name, compiled.asm["ptx"]) + ["no machine code"] * (not compiled.asm["cubin"])
+        faults += overlap_faults(compiled.asm["ptx"]) if variant.options["launch_pdl"] else []
     except Exception as error:  # the compiler raises many kinds
         faults = [f"{type(error).__name__}: {error}"]
     return [f"sm_{arch} {name} {variant.constants}: {fault}" for fault in faults]

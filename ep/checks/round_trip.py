@@ -3,7 +3,8 @@
 import socket
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -32,6 +33,9 @@ _CPU = torch.device("cpu")
 _HOST_ELEMENTS = 2**17  # up to this many on a rank, the host compares faster than kernels launch
 _CHUNK_ELEMENTS = 2**23
 
+# Stream ranks share their inputs. While those are small, the oracle takes no longer for all tokens than for one rank's.
+_all_combined: "WeakKeyDictionary[Inputs, dict[object, tuple[torch.Tensor, torch.Tensor]]]" = WeakKeyDictionary()
+
 
 def count_nodes(group: Group, config: Config) -> int:
     """Collective the first time."""
@@ -44,25 +48,16 @@ def count_nodes(group: Group, config: Config) -> int:
 class RoundTrip:
     """Each check looks at every element, needs no communication, and raises Mismatch."""
 
-    def __init__(
-        self,
-        group: Group,
-        limits: Limits,
-        inputs: Inputs,
-        nodes: int,
-        *,
-        weighted: bool = True,
-        identity: bool = False,
-    ) -> None:
+    def __init__(self, group: Group, limits: Limits, inputs: Inputs, nodes: int, *, weighted: bool = True) -> None:
         self.rank, self.device, self.limits, self.inputs = group.rank, group.device, limits, inputs
         self.config = config = inputs.config
         self.span = span = inputs.span(group.rank)
         self.held = local_experts(group.rank, config.num_experts, group.size)
         weights = limits.weights_applied_by if weighted and config.layout == "expert" else "nobody"
-        weights = "nobody" if identity and weights == "caller" else weights
         self._arithmetic = oracle.Arithmetic(weights=weights, rounding_steps=limits.rounding_steps, nodes=nodes)
-        self._gains = expert_gains(config.num_experts, config.hidden, config.dtype)
-        self._gains = torch.ones_like(self._gains) if identity else self._gains
+        self._gains, table = _stand_ins(config.num_experts, config.hidden, config.dtype, self.held)
+        self._table = table.to(self.device)
+        self._shares_oracle = group.streams and inputs.ids.size * config.hidden <= _HOST_ELEMENTS
         small = inputs.ids.size * config.hidden <= _HOST_ELEMENTS * group.size
         self._where = _CPU if small else self.device
         self._rows = inputs.rows(self._where)
@@ -73,26 +68,15 @@ class RoundTrip:
         self.topk_ids = self._own(torch.from_numpy(inputs.ids[span]))
         self.topk_weights = self._own(torch.from_numpy(inputs.weights[span]))
         self.bias = None if inputs.bias is None else self._own(inputs.bias[span])
-        # The last row is for padding, whose content must never reach a result.
-        poison = self._gains.new_full((1, config.hidden), torch.nan)
-        self._table = torch.cat([self._gains[self.held.start : self.held.stop], poison]).to(self.device)
 
     @classmethod
     def of_routing(
-        cls,
-        group: Group,
-        config: Config,
-        limits: Limits,
-        ids: np.ndarray,
-        *,
-        seed: int = 0,
-        passthrough: bool = False,
-        identity: bool = False,
+        cls, group: Group, config: Config, limits: Limits, ids: np.ndarray, *, seed: int = 0, passthrough: bool = False
     ) -> "RoundTrip":
-        """Collective. `ids` is [ranks, tokens, top_k]. With `identity`, the experts return their rows unchanged."""
+        """Collective. `ids` is [ranks, tokens, top_k]."""
         flat = ids.reshape(-1, config.top_k).astype(np.int64)
         inputs = draw_inputs(config, [ids.shape[1]] * len(ids), flat, (seed, 0), passthrough=passthrough)
-        return cls(group, limits, inputs, count_nodes(group, config), identity=identity)
+        return cls(group, limits, inputs, count_nodes(group, config))
 
     def _own(self, values: torch.Tensor) -> torch.Tensor:
         return torch.empty(values.shape, dtype=values.dtype, device=self.device).copy_(values)
@@ -244,11 +228,20 @@ class RoundTrip:
         gains = self._gains.to(self._where)
         for part in self._chunks(len(out), config.top_k * config.hidden):
             tokens = slice(first + part.start, first + part.stop)
-            wanted, bound = oracle.combined(self.inputs, tokens, self._rows, gains, self._arithmetic)
+            wanted, bound = self._combined(tokens, gains)
             if other is not None:
                 wanted, bound = other[part].to(self._where).double(), 2 * bound
             came = out[part].to(self._where)
             require_close(lambda index, start=part.start: f"{at}, token {start + index}", came, wanted, bound)  # type: ignore[misc]
+
+    def _combined(self, tokens: slice, gains: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self._shares_oracle:
+            return oracle.combined(self.inputs, tokens, self._rows, gains, self._arithmetic)
+        known = _all_combined.setdefault(self.inputs, {})
+        if self._arithmetic not in known:
+            known[self._arithmetic] = oracle.combined(self.inputs, slice(None), self._rows, gains, self._arithmetic)
+        wanted, bound = known[self._arithmetic]
+        return wanted[tokens], bound[tokens]
 
     @torch.no_grad()
     def check_unchanged(self, x: torch.Tensor) -> None:
@@ -268,6 +261,13 @@ class RoundTrip:
     def _chunks(rows: int, row_elements: int) -> Iterator[slice]:
         step = max(1, _CHUNK_ELEMENTS // max(row_elements, SCALE_GROUP))
         return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
+
+
+@lru_cache(maxsize=64)
+def _stand_ins(num_experts: int, hidden: int, dtype: torch.dtype, held: range) -> tuple[torch.Tensor, torch.Tensor]:
+    """All experts' gains; and one rank's, with a last row for padding, whose content must never reach a result."""
+    gains = expert_gains(num_experts, hidden, dtype)
+    return gains, torch.cat([gains[held.start : held.stop], gains.new_full((1, hidden), torch.nan)])
 
 
 def require_unchanged(rank: int, name: str, now: torch.Tensor, before: torch.Tensor) -> None:

@@ -15,6 +15,7 @@ from ep.checks.compare import Mismatch
 from ep.checks.play import Finding, Stage
 from ep.contract.errors import Error, PeerError
 from ep.contract.group import Group
+from ep.ranks.streams import share_one_core
 
 
 @dataclass
@@ -69,6 +70,8 @@ def run_case(group: Group, backend: str, case: Case, may_refuse: bool) -> Played
         if case.script == "rounds" and hasattr(buffer := next(iter(stage.buffers.values())), "describe"):
             played.facts = buffer.describe()
     stage.close()
+    if group.streams:
+        share_one_core()  # not before the first case, in which a library may build itself on all cores
     played.finding = min(stage.findings, default=None)
     return played
 

@@ -15,6 +15,7 @@ from ep.kernels.dispatch import received_range
 from ep.kernels.launch import Int32s, Int64s
 from ep.kernels.layout import owner
 from ep.kernels.numbers import narrow, widen
+from ep.kernels.overlap import await_earlier
 from ep.kernels.routes import LEADS, REMOTE, next_row, store_list
 from ep.kernels.rows import Tokens, block_range, cells, prefetch_rows, row_length, sum_rows
 from ep.kernels.signals import FAILED, OFFERS, READ, READY, TURN, Node, block_share, peer_words, rearm, signal, wait
@@ -44,7 +45,9 @@ def ep_combine_stage(
     ALIGNED: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_earlier(PDL)
     BYTES: tl.constexpr = DTYPE.primitive_bitwidth // 8
     hidden = row_length(hidden, ALIGNED)
     staged = node.own.to(tl.int64) + offer.staged
@@ -86,8 +89,11 @@ def _announce(node: Node, offer: Offer, RANKS: tl.constexpr) -> None:
 
 
 @triton.jit
-def ep_combine_meet(node: Node, offer: Offer, announce: tl.int32, then_wait: tl.int32, RANKS: tl.constexpr) -> None:
+def ep_combine_meet(
+    node: Node, offer: Offer, announce: tl.int32, then_wait: tl.int32, RANKS: tl.constexpr, PDL: tl.constexpr
+) -> None:
     """The READY phase in one block, for when gather's blocks are too many to spin, or the call is split."""
+    await_earlier(PDL)
     if announce != 0:
         _announce(node, offer, RANKS)
     if then_wait != 0:
@@ -105,8 +111,9 @@ def _end_reads(node: Node, RANKS: tl.constexpr) -> None:
 
 
 @triton.jit
-def ep_combine_leave(node: Node, RANKS: tl.constexpr) -> None:
+def ep_combine_leave(node: Node, RANKS: tl.constexpr, PDL: tl.constexpr) -> None:
     """The READ phase in one block, after a gather whose blocks are too many to signal one by one."""
+    await_earlier(PDL)
     if tl.load(node.own + FAILED) == 0:
         _end_reads(node, RANKS)
 
@@ -133,8 +140,10 @@ def ep_combine_gather(
     UNROLL: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Sum a range of tokens, with as much of the READY and READ phases as the flags ask for."""
+    await_earlier(PDL)
     if (announce != 0) & (tl.program_id(0) == 0):
         _announce(node, offer, RANKS)
     ready = tl.load(node.own + FAILED) == 0
@@ -181,6 +190,8 @@ def ep_combine_nodes(
     UNROLL: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Sum the row that each node has returned for each token."""
+    await_earlier(PDL)
     sum_rows(tokens, sources, sources, DTYPE, False, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS)

@@ -1,8 +1,8 @@
 """A small dispatch as one kernel, which saves a launch and the plan's trips through memory.
 
-It speaks the protocol of plan and scatter, so each rank chooses for itself. Block 0 posts the counts and leaves. Each
-other block counts the tokens before its own, waits for COUNTS and sends. The last writes the summary and waits for
-ROWS. It makes no chains and no gaps between experts.
+It speaks the protocol of plan and scatter, so each rank chooses for itself. Block 0 posts the counts. Each block from
+`first_sender` on counts the tokens before its own, waits for COUNTS and sends. The last writes the summary and waits
+for ROWS. It makes no chains and no gaps between experts.
 
 At this size the time is the instructions and memory round trips on the way from one signal to the next, so whatever
 does not need the peers' counts comes before the wait, and whatever the rows do not need comes after them.
@@ -26,6 +26,7 @@ from ep.kernels.layout import (
     summarise_experts,
     summarise_ranks,
 )
+from ep.kernels.overlap import await_earlier
 from ep.kernels.routes import Place, Sizes, describe_rows, list_targets, mark_tail, route_slots
 from ep.kernels.rows import PASS_FP8, Tokens, block_range, prefetch_rows, send_rows
 from ep.kernels.signals import COUNTS, HEAD_BYTES, ROWS, TURN, Node, block_share, rearm, signal, wait
@@ -186,6 +187,7 @@ def ep_dispatch_direct(
     ids: Int32s,
     id_words: tl.int32,
     weights: Int32s,
+    first_sender: tl.int32,
     BY_EXPERT: tl.constexpr,
     EXPERTS: tl.constexpr,
     RANKS: tl.constexpr,
@@ -199,15 +201,18 @@ def ep_dispatch_direct(
     UNROLL: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_earlier(PDL)
     slot, every_token = tl.arange(0, SLOTS)[None, :], tl.arange(0, ALL_TOKENS)[:, None]
     every_slot = (every_token < plan.tokens) & (slot < plan.top_k)
     chosen = read_ids(node, ids, id_words, every_token * plan.top_k + slot, every_slot, False)
     if tl.program_id(0) == 0:
         _publish_counts(node, plan, sizes, chosen, BY_EXPERT, EXPERTS, RANKS)
+    if tl.program_id(0) < first_sender:
         return
 
-    block, blocks = tl.program_id(0) - 1, tl.num_programs(0) - 1
+    block, blocks = tl.program_id(0) - first_sender, tl.num_programs(0) - first_sender
     first, last = block_range(tokens, block)
     token = first + tl.arange(0, TOKENS)[:, None]
     live = token < last

@@ -14,6 +14,7 @@ import triton.language as tl
 
 from ep.kernels.launch import Int32s, Int64s
 from ep.kernels.layout import Plan, owner
+from ep.kernels.overlap import admit_next, await_earlier
 from ep.kernels.routes import (
     LEADS,
     REMOTE,
@@ -95,8 +96,12 @@ def ep_dispatch_scatter(
     UNROLL: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Send a range of tokens. The `final` launch of a dispatch also marks padding."""
+    await_earlier(PDL)
+    if announce == 0:
+        admit_next(PDL)
     block = tl.program_id(0)
     first, last = block_range(tokens, block)
     while first < last:
@@ -122,8 +127,11 @@ def ep_dispatch_scatter(
 
 
 @triton.jit
-def ep_dispatch_wait(node: Node, announce: tl.int32, then_wait: tl.int32, RANKS: tl.constexpr) -> None:
+def ep_dispatch_wait(
+    node: Node, announce: tl.int32, then_wait: tl.int32, RANKS: tl.constexpr, PDL: tl.constexpr
+) -> None:
     """The ROWS phase in one block, after a large scatter or in a split call."""
+    await_earlier(PDL)
     _end_rows(node, announce, then_wait, RANKS)
 
 
@@ -179,8 +187,10 @@ def ep_dispatch_finish(
     TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Fill in the chains' later rows and, for an owned result, copy out all that other ranks sent."""
+    await_earlier(PDL)
     links = landed.links.to(tl.pointer_type(tl.int64))
     owned = result.ids != landed.ids
     begin, last = received_range(node, summary)
@@ -221,8 +231,10 @@ def ep_dispatch_pack(
     UNROLL: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Write each token into the outbox of every node that it needs."""
+    await_earlier(PDL)
     send_rows(
         tokens, tl.program_id(0), targets, scale_targets,
         DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, "",

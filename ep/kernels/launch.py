@@ -46,7 +46,8 @@ class Variant:
     ) -> None:
         self.kernel = kernel
         self.device_index = device_index  # a loaded kernel belongs to one device
-        self.options = {"num_warps": warps, "num_stages": 1, "maxnreg": registers}
+        pdl = constants.get("PDL", False)
+        self.options = {"num_warps": warps, "num_stages": 1, "maxnreg": registers, "launch_pdl": pdl}
         self.constants = constants
         self._tail = tuple(self.constants.values())
         self._compiled: Any = None

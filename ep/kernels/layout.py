@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 
 from ep.kernels.launch import INTERPRETED, Int32s
+from ep.kernels.overlap import admit_next, await_earlier
 from ep.kernels.signals import (
     BAD_SLOT,
     COUNTS,
@@ -324,7 +325,10 @@ def ep_dispatch_plan(
     SLOTS: tl.constexpr,
     TOKENS: tl.constexpr,
     DEPTH: tl.constexpr,
+    RANK_DEPTH: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    await_earlier(PDL)
     part = tl.program_id(0)
     while part < segments * plan.segment_parts:
         _count_part(node, plan, ids, id_words, weights, part, BY_EXPERT, EXPERTS, RANKS, SLOTS, TOKENS)
@@ -342,7 +346,7 @@ def ep_dispatch_plan(
         slots = _sum_parts(plan, segment, 0, EXPERTS, EXPERTS + RANKS, BY_EXPERT, DEPTH)
         post_counts(node, segment, slots, 0, EXPERTS + RANKS)
         if not BY_EXPERT:
-            rows = _sum_parts(plan, segment, EXPERTS, RANKS, EXPERTS + RANKS, True, DEPTH)
+            rows = _sum_parts(plan, segment, EXPERTS, RANKS, EXPERTS + RANKS, True, RANK_DEPTH)
             post_counts(node, segment, rows, EXPERTS, EXPERTS + RANKS)
         segment += 1
     sources = segments * node.ranks
@@ -352,6 +356,7 @@ def ep_dispatch_plan(
             rearm(node, COUNTS, RANKS)
         else:
             sources = 0  # the table is not to be trusted: receive nothing
+    admit_next(PDL)
     tl.debug_barrier()
     segment = 0
     while segment < segments:

@@ -1,8 +1,11 @@
 """Ranks that are threads of one process, each with its own CUDA stream."""
 
+import ctypes
+import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -71,3 +74,19 @@ class StreamGroup(Group):
         if not all(launched):
             failed = name_ranks([peer for peer, ok in enumerate(launched) if not ok])
             raise PeerError(f"rank {self.rank} cannot finish {phase}: {failed} raised in it")
+
+
+@cache
+def _common_core() -> int:
+    return ctypes.PyDLL(None).sched_getcpu()  # PyDLL holds on to the interpreter, so all threads get one answer
+
+
+def share_one_core() -> None:
+    """Keep this thread, and what it starts, to one core with the other stream ranks, each running until it waits.
+
+    They take turns at the interpreter anyway. On several cores they pass it on at every torch call, and waking
+    each other then takes longer than small calls do.
+    """
+    with suppress(OSError, AttributeError):  # only speed is lost where the system has no such calls, or refuses
+        os.sched_setaffinity(0, {_common_core()})
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

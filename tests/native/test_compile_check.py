@@ -19,17 +19,24 @@ for name, old, new in [
     ("Relaxed", 'sem="release"', 'sem="relaxed"'),
 ]:
     kernel = _changed_kernels(name, Edit("signal", old, new)).meet_kernel
-    ptx = Variant(kernel, None, 4, None, RANKS=8).compile(GPUTarget("cuda", 90, 32)).asm["ptx"]
+    ptx = Variant(kernel, None, 4, None, RANKS=8, PDL=False).compile(GPUTarget("cuda", 90, 32)).asm["ptx"]
     print(name, *compile_kernels.signal_faults("ep_combine_meet", ptx))
+
+for name, new in [("Waits", "await_earlier(PDL)"), ("StartsEarly", "pass")]:
+    kernel = _changed_kernels(name, Edit("ep_combine_meet", r"await_earlier\\(PDL\\)", new)).meet_kernel
+    ptx = Variant(kernel, None, 4, None, RANKS=8, PDL=True).compile(GPUTarget("cuda", 90, 32)).asm["ptx"]
+    print(name, *compile_kernels.overlap_faults(ptx))
 """
 
 
-def test_a_missing_barrier_a_narrow_scope_and_a_relaxed_flag_are_found():
+def test_a_missing_barrier_a_narrow_scope_a_relaxed_flag_and_an_early_start_are_found():
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "ci")])}
     done = subprocess.run([sys.executable, "-c", SCRIPT], env=env, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    unchanged, no_barrier, one_gpu, relaxed = done.stdout.splitlines()
+    unchanged, no_barrier, one_gpu, relaxed, waits, starts_early = done.stdout.splitlines()
     assert unchanged == "Unchanged"
     assert "no barrier lies between" in no_barrier
     assert "not at system scope" in one_gpu
     assert "0 flags are released, wanted 1" in relaxed
+    assert waits == "Waits"
+    assert "does not begin by waiting" in starts_early

@@ -42,11 +42,16 @@ class KernelSet:
             "EXPERTS": geometry.expert_bins,
             "RANKS": geometry.rank_bins,
             "SLOTS": geometry.slots,
+            "PDL": machine.arch >= 90,
         }
         self.node_slots = machine.pad(geometry.segments, 8)
-        warps = TILES["plan", config.layout].warps
-        depth = max(1, 1024 * warps // geometry.expert_bins) if machine.sms else 4
-        self.plan = self._variant(self.plan_kernel, warps, TOKENS=geometry.plan_step, DEPTH=depth)
+        self.plan = self._variant(
+            self.plan_kernel,
+            TILES["plan", config.layout].warps,
+            TOKENS=geometry.plan_step,
+            DEPTH=machine.plan_depth(config.layout, geometry.expert_bins),
+            RANK_DEPTH=machine.plan_depth(config.layout, geometry.rank_bins),
+        )
         self.wait = self._variant(self.wait_kernel, 1)
         self.meet = self._variant(self.meet_kernel, 1)
         self.leave = self._variant(self.leave_kernel, 1)
@@ -66,7 +71,7 @@ class KernelSet:
     def _format(self, kind: RowKind, given_fp8: bool) -> dict[str, Any]:
         if kind.fp8 and not given_fp8:
             made = rows.MAKE_FP8 if self._config.scale_format == "fp32" else rows.MAKE_FP8_UE8M0
-            return {"FORMAT": made.value, "FP8_UNIT": self._machine.fp8_unit}
+            return {"FORMAT": made.value, "FP8_UNIT": self._machine.arch >= 89}
         # A copy depends only on the width of an element.
         dtype = tl.float32 if kind.dtype.itemsize == 4 and not kind.fp8 else tl.bfloat16
         return {"FORMAT": (rows.PASS_FP8 if kind.fp8 else rows.PLAIN).value, "FP8_UNIT": False, "DTYPE": dtype}

@@ -195,7 +195,8 @@ class NodeEnd:
             return None
         kernel, grid = chosen
         routing = ids.data_ptr(), ids.itemsize // 4, weights.data_ptr()
-        return kernel.bind(grid.blocks, *self._sending(delivery, x, scales, 0, grid), *routing)
+        clerks = int(self.machine.has_spare_sm(grid.blocks))  # a block that only posts the counts
+        return kernel.bind(grid.blocks + clerks, *self._sending(delivery, x, scales, 0, grid), *routing, clerks)
 
     def _sending(
         self, delivery: Delivery, x: torch.Tensor, scales: torch.Tensor | None, first: int, grid: Grid

@@ -147,15 +147,14 @@ class Session:
         if self._exchange is None:
             return
         # Kernels hold bare addresses, so they must end before the memory goes. Each of their waits is bounded.
-        if self._stream is not None:
+        if self._stream is not None and isinstance(self._exchange, ManyNodes):  # NCCL's are bounded only by this wait
             with suppress(PeerError), torch.cuda.stream(self._stream):
                 if self.pending is not None and self.pending.event is not None:
                     self._stream.wait_event(self.pending.event)
                 self._exchange.synchronize("close")
-            self._exchange.close()
-            torch.cuda.synchronize(self._device)  # for replays of captured calls, on whatever stream
-        else:
-            self._exchange.close()
+        self._exchange.close()
+        if self._on_gpu:
+            torch.cuda.synchronize(self._device)  # replays of captured calls too, on whatever stream
         self._exchange = self.pending = None
 
 

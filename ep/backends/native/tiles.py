@@ -13,6 +13,7 @@ from ep.kernels.direct import MOST_TOKENS
 
 DIRECT_TOKENS = 16  # the most for each block of the kernel that plans and sends in one
 MAX_PARTS = 128  # in a segment; one block sums them
+PLAN_CELLS = 64  # counts that each thread of that block holds at once
 
 
 class Tile(NamedTuple):
@@ -40,6 +41,7 @@ TILES = {
     ("scatter", "capped"): Tile(16, 1, 8192, 1),
     ("scatter", "split"): Tile(4, 1, 1024, 1, step=1),
     ("direct", "few"): Tile(4, 1, 8192, 1),
+    ("direct", "several"): Tile(16, 2, 8192, 1),
     ("direct", "split"): Tile(4, 1, 1024, 1),
     ("gather", "many"): Tile(4, 1, 1024, 32),
     ("gather", "single"): Tile(4, 4, 1024, 8),
@@ -67,13 +69,12 @@ class Machine:
     sms: int | None  # None in the interpreter
     sharers: int = 1  # ranks that run on this GPU at once
     num_sms: int | None = None  # the config's limit on any grid
-    fp8_unit: bool = False
+    arch: int = 0  # 90 for sm_90
 
     @staticmethod
     def of(gpu: Any, sharers: int, num_sms: int | None) -> "Machine":
         """`gpu` is torch's device properties."""
-        fp8_unit = (gpu.major, gpu.minor) >= (8, 9)
-        return Machine(sms=gpu.multi_processor_count, sharers=sharers, num_sms=num_sms, fp8_unit=fp8_unit)
+        return Machine(sms=gpu.multi_processor_count, sharers=sharers, num_sms=num_sms, arch=10 * gpu.major + gpu.minor)
 
     def pad(self, size: int, least_on_gpu: int) -> int:
         return max(next_power_of_2(size), least_on_gpu if self.sms else 1)
@@ -95,6 +96,11 @@ class Machine:
         return max(
             1, cells // slots if layout == "expert" else min(cells // 8, 8 * cells // (slots * max(slots, ranks)))
         )
+
+    def plan_depth(self, layout: str, columns: int) -> int:
+        """The parts whose counts the plan's last block loads at once."""
+        tile = TILES["plan", layout]
+        return max(1, min(PLAN_CELLS * 32 * tile.warps // columns, tile.columns)) if self.sms else 4
 
     def plan_parts(self, layout: str, tokens: int, step: int) -> tuple[int, int]:
         """The tokens in each part of a segment, and the number of parts."""
@@ -130,19 +136,24 @@ class Machine:
         return 4 * tokens * self.sharers <= (self.sms or 1)
 
     def direct_grid(self, tokens: int, hidden: int, width: int) -> Grid | None:
-        """The grid that plans and sends in one, or None if its blocks would be too few. One more posts the counts."""
+        """The sending blocks of the kernel that plans and sends in one, or None if they would be too few."""
         if self.sms is None:
             tile, blocks, unroll = Tile(1, 1 if tokens <= 2 else DIRECT_TOKENS, _host_columns(hidden), 1), 2, 1
         else:
-            tile = TILES["direct", "split" if hidden <= 2048 or self._can_split(tokens) else "few"]
+            kind = "few" if tokens * self.sharers <= self.sms else "several"
+            tile = TILES["direct", "split" if hidden <= 2048 or self._can_split(tokens) else kind]
             # These blocks spin. More than one an SM would leave no room for a slow rank on the same GPU.
-            blocks, unroll = self.sms * tile.blocks_per_sm // self.sharers, 1 if width == 1 else 8
-        grid = self._share_out(tile, max(1, self.limit(blocks + 1) - 1), tokens, hidden, DIRECT_TOKENS, unroll)
-        if grid.block_tokens > DIRECT_TOKENS or self.num_sms == 1:
+            blocks, unroll = max(1, self.sms * tile.blocks_per_sm // self.sharers), 1 if width == 1 else 8
+        grid = self._share_out(tile, self.limit(blocks), tokens, hidden, DIRECT_TOKENS, unroll)
+        if grid.block_tokens > DIRECT_TOKENS:
             return None
         all_tokens = 16 if tokens <= 16 else MOST_TOKENS
         sizes = {"TOKENS": 1 if grid.block_tokens == 1 else DIRECT_TOKENS, "ALL_TOKENS": all_tokens}
-        return grid._replace(blocks=grid.blocks + 1, constants=grid.constants | sizes)
+        return grid._replace(constants=grid.constants | sizes)
+
+    def has_spare_sm(self, blocks: int) -> bool:
+        """Whether one more block fits. Past one an SM, two senders share one in some calls, which take 10% longer."""
+        return self.limit(blocks + 1) > blocks and (blocks + 1) * self.sharers <= (self.sms or 2)
 
     def _share_out(self, tile: Tile, blocks: int, tokens: int, hidden: int, step: int, unroll: int) -> Grid:
         """At most `blocks` blocks. Tokens are split by column only while the GPU has room."""
