@@ -8,14 +8,16 @@ A peer that is not installed is left out. Results already in OUT_DIR are reused.
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 import ep
 from ep.backends.survey import survey
+from ep.perf.bench import Bench, Layout, alternate, current_commit
 from ep.perf.cases import select
-from ep.perf.results import Key, Measurement, read_results
+from ep.perf.results import Key, Measurement, read_results, write_results
 from ep.report.text import figure
 from ep.workloads.traffic import Exchange, traffic
 
@@ -49,6 +51,7 @@ ROWS = [
     ),
 ]
 OTHER_CASES = {8: ["dispatch/uniform/410/bf16", "combine/uniform/410/bf16"], 1: ["host-*"]}
+HOST_RANKS = 2  # processes take turns on the GPU, but a call that waits for nothing holds the host no longer for that
 
 Timings = dict[Key, Measurement]
 
@@ -66,7 +69,20 @@ def measure(ranks: int, out: Path, options: list[str]) -> Timings:
         status = subprocess.run(command, stdout=sys.stderr, timeout=3600).returncode
         if not out.exists():
             sys.exit(status)
-    results = read_results(out)
+    return read_timings(out)
+
+
+def measure_host_with_peers(out: Path) -> Timings:
+    if not out.exists():
+        layouts = {"native": Layout(placement="processes", ranks=HOST_RANKS)}
+        bench = Bench(layouts=layouts, workloads=select(["host-*"]), runner="host", commit=current_commit())
+        with closing(bench):
+            write_results(alternate([bench], 3)[0], out)
+    return read_timings(out)
+
+
+def read_timings(path: Path) -> Timings:
+    results = read_results(path)
     for failure in results.failures:
         print(f"Failed: {failure.backend} {failure.case}: {failure.message}", file=sys.stderr)
     return {measurement.key: measurement for measurement in results.measurements}
@@ -102,9 +118,9 @@ def cells(row: Row, timings: Timings) -> list[str]:
 
 
 def other_lines(timings: dict[int, Timings]) -> Iterator[str]:
-    for (backend, case), measurement in sorted(timings[1].items()):
-        if backend == "native" and case.startswith("host-"):
-            yield f"- `{case}` on one rank: {median(measurement.launches_us):.0f} us (target: under 100)"
+    for case in sorted(case for _, case in timings[HOST_RANKS]):
+        alone, with_peers = (figure(time_us(timings[ranks], "native", case)) for ranks in (1, HOST_RANKS))
+        yield f"- `{case}`: {alone} us on one rank, {with_peers} on {HOST_RANKS} (target: under 100)"
     growth = {}
     for operation in ("dispatch", "combine"):
         few, many = (time_us(timings[8], "native", f"{operation}/uniform/{tokens}/bf16") for tokens in (410, 4096))
@@ -119,6 +135,7 @@ def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         sys.exit(__doc__)
     timings = {ranks: measure(ranks, Path(sys.argv[1], f"ranks-{ranks}.json"), sys.argv[2:]) for ranks in PEERS}
+    timings[HOST_RANKS] = measure_host_with_peers(Path(sys.argv[1], "host.json"))
     print("| Ranks | Case | Graph (us) | Eager | Floor | Peer | Result |\n|---|---|--:|--:|--:|--:|---|")
     for row in ROWS:
         print(f"| {' | '.join(cells(row, timings[row.ranks]))} |")

@@ -5,7 +5,7 @@ It speaks the protocol of plan and scatter, so each rank chooses for itself. Blo
 for ROWS. It makes no chains and no gaps between experts.
 
 At this size the time is the instructions and memory round trips on the way from one signal to the next, so whatever
-does not need the peers' counts comes before the wait, and whatever the rows do not need comes after them.
+does not need the peers' counts comes before the wait, and the rows come last, so that ROWS follows them at once.
 """
 
 import triton
@@ -236,14 +236,14 @@ def ep_dispatch_direct(
     list_targets(node, landing, result, sizes, targets, scale_targets, token, live, slots, FORMAT != 0)
     # Every warp reads the addresses that some warp has just written.
     tl.debug_barrier()
-    # Streaming stores leave the prefetched tokens in L2.
-    send_rows(
-        tokens, block, targets, scale_targets,
-        DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, ".cs",
-    )  # fmt: skip
     if describes:
         describe_rows(node, plan, landing, result, token, live, slots, weight, BY_EXPERT)
     mark_tail(result, sizes, tl.minimum(received, sizes.capacity), 1 if BY_EXPERT else plan.top_k, block, blocks)
+    # Streaming stores leave the prefetched tokens in L2.
+    send_rows(
+        tokens, first, last, block % tokens.splits, targets, scale_targets,
+        DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, ".cs",
+    )  # fmt: skip
     if node.ranks == 1:
         return
     if block == blocks - 1:

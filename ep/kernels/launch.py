@@ -50,7 +50,7 @@ class Variant:
         self.options = {"num_warps": warps, "num_stages": 1, "maxnreg": registers, "launch_pdl": pdl}
         self.constants = constants
         self._tail = tuple(self.constants.values())
-        self._compiled: Any = None
+        self._loaded: tuple[Any, ...] | None = None
         self._loading = threading.Lock()  # stream ranks are threads, and all ask for the same kernel at once
 
     def compile(self, target: GPUTarget | None = None) -> Any:
@@ -63,16 +63,19 @@ class Variant:
         """Load the kernel, which can sync the device, and return a call that only launches it."""
         if INTERPRETED:
             return lambda: interpret(self.kernel, blocks, args, _parameters(self.kernel).values(), self._tail)
-        if self._compiled is None:
-            with self._loading:
-                if self._compiled is None:
-                    compiled = self.compile()
-                    compiled[1, 1, 1]  # loads the module
-                    self._compiled = compiled
-        kernel, stream = self._compiled, triton.runtime.driver.active.get_current_stream
-        # Triton's own launch, without the metadata and the hooks of its profiler.
-        rest = kernel.function, kernel.packed_metadata, None, None, None, *args, *self._tail
-        return lambda: kernel.run(blocks, 1, 1, stream(self.device_index), *rest)
+        run, stream, function, metadata, _ = self._loaded or self._load()
+        # Triton's own launch, without the hooks of its profiler.
+        return lambda: run(
+            blocks, 1, 1, stream(self.device_index), function, metadata, None, None, None, *args, *self._tail
+        )
+
+    def _load(self) -> tuple[Any, ...]:
+        with self._loading:
+            if self._loaded is None:
+                kernel, stream = self.compile(), triton.runtime.driver.active.get_current_stream
+                kernel[1, 1, 1]  # loads the module, which lasts as long as `kernel`
+                self._loaded = kernel.run, stream, kernel.function, kernel.packed_metadata, kernel
+            return self._loaded
 
 
 _shared_variant = cache(Variant)

@@ -20,7 +20,7 @@ from ep.checks.round_trip import count_nodes
 from ep.contract.config import Config
 from ep.contract.errors import UnsupportedError
 from ep.contract.group import Group
-from ep.perf.cases import REHEARSAL, Workload
+from ep.perf.cases import HOST, REHEARSAL, Workload
 from ep.perf.fitting import fit
 from ep.perf.floor import measure_rates
 from ep.perf.results import Measurement
@@ -50,7 +50,8 @@ def time_workload(group: Group, name: str, fields: dict[str, Any], ranks_per_nod
         kept["stopwatch"] = Stopwatch(group)
         kept["log"] = _start_nccl_log() if group.device.type == "cuda" and not group.streams else None
     watch = kept["stopwatch"]
-    if "rates" not in kept and group.device.type == "cuda" and workload.name != REHEARSAL.name:
+    has_floor = workload.name != REHEARSAL.name and not set(workload.operations) <= set(HOST)
+    if "rates" not in kept and group.device.type == "cuda" and has_floor:
         phase("measuring the floor")
         kept["rates"] = measure_rates(watch, node_size)
 

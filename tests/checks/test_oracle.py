@@ -69,7 +69,7 @@ def test_a_wrong_row_is_paired_with_the_row_that_it_should_have_been():
 @pytest.mark.parametrize("order", ["source", "any"])
 def test_one_wrong_bit_is_found_in_the_last_chunk_of_a_large_result(order):
     config = ep.Config(num_experts=1, top_k=1, hidden=7168, max_tokens=1200)
-    group = SimpleNamespace(rank=0, size=1, device=torch.device("cpu"))
+    group = SimpleNamespace(rank=0, size=1, device=torch.device("cpu"), streams=False)
     inputs = draw_inputs(config, [1200], np.zeros((1200, 1), np.int64), (0, 0))
     trip = RoundTrip(group, ep.Limits(row_order=order), inputs, nodes=1)
     rows = torch.arange(1200).roll(int(order == "any"))
@@ -87,6 +87,22 @@ def test_one_wrong_bit_is_found_in_the_last_chunk_of_a_large_result(order):
         trip.check_dispatch(got)
     with pytest.raises(Mismatch, match=r"^combine, rank 0, token 1199, column 7167: got .* wanted .* \(bound"):
         trip.check_combine(out)
+
+
+def test_stream_ranks_that_share_the_oracle_are_each_held_to_their_own_tokens_and_weights():
+    config = ep.Config(num_experts=2, top_k=1, hidden=8, max_tokens=3, layout="expert")
+    inputs = draw_inputs(config, [3, 3], np.array([[0], [0], [0], [1], [1], [1]]), (0, 0))
+    for rank, weighted in [(0, True), (1, True), (1, False)]:
+        group = SimpleNamespace(rank=rank, size=2, device=torch.device("cpu"), streams=True)
+        trip = RoundTrip(group, ep.Limits(), inputs, nodes=1, weighted=weighted)
+        got = ep.Dispatched(
+            rows=trip.x, topk_ids=trip.topk_ids - rank, topk_weights=trip.topk_weights, num_rows=3, handle=None
+        )
+        out = (trip.experts(got) * (trip.topk_weights if weighted else 1)).bfloat16()
+        trip.check_combine(out)
+        out[2, 7] *= 1.1
+        with pytest.raises(Mismatch, match=f"^combine, rank {rank}, token 2, column 7: got"):
+            trip.check_combine(out)
 
 
 def test_the_oracle_imports_no_backend():

@@ -1,6 +1,7 @@
 """The native backend across nodes, on recorded routing, and in each GPU placement."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,10 @@ def test_each_gpu_placement(tmp_path, placement, ranks, each):
     passes(tmp_path, placement=placement, ranks=ranks, ranks_per_node=each, tier="smoke", only=only)
 
 
+def cores(group):
+    return tuple(os.sched_getaffinity(0))
+
+
 def test_the_reference_as_threads_of_one_process(tmp_path):
     from ep.checks.run import Checker
     from ep.ranks import Ranks
@@ -49,6 +54,10 @@ def test_the_reference_as_threads_of_one_process(tmp_path):
     settings = Settings(backend="reference", placement="cpu", ranks=3, tier="smoke", only=only, out=tmp_path)
     with Ranks(3, "streams", cpu_threads=True) as ranks:
         checker = Checker(settings, ranks, shrink_s=0)
+        if sys.platform == "linux":  # a library has every core to build itself in the first case, and then one
+            assert set(ranks.run(cores)) == {cores(None)}
+            checker.run(chosen_checks(settings)[0])
+            assert len({core for each in ranks.run(cores) for core in each}) == 1
         assert {(o.state, o.message) for o in map(checker.run, chosen_checks(settings))} == {("passed", "")}
 
 

@@ -61,3 +61,12 @@ def test_no_grid_is_larger_than_num_sms(num_sms):
         chosen = [step(kind, False, tokens, aligned) for step in (kernels.scatter, kernels.direct, kernels.pack)]
         chosen += [step(kind, tokens, aligned) for step in (kernels.stage, kernels.gather, kernels.nodes)]
         assert all(1 <= each[1].blocks <= num_sms for each in [*chosen, kernels.finish(kind, tokens)] if each)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 8])
+def test_a_small_dispatch_has_an_sm_for_each_block_of_every_stream_rank(ranks):
+    for sms, tokens, hidden in itertools.product((78, 108, 132, 148), range(129), (64, 2048, 7168)):
+        machine = Machine(sms=sms, sharers=ranks)
+        if grid := machine.direct_grid(tokens, hidden, width=ranks):
+            assert ranks * (grid.blocks + machine.has_spare_sm(grid.blocks)) <= sms
+    assert Machine(sms=132, sharers=ranks).direct_grid(128, 7168, width=ranks)

@@ -43,6 +43,7 @@ class Geometry:
         self.experts = first_expert((node + 1) * node_size, config.num_experts, ranks) - self.first_expert
         self.capacity = config.recv_capacity(ranks)
         self.by_expert = config.layout == "expert"
+        self.scale_bytes = 4 * config.scale_columns
         self.id_columns = 1 if self.by_expert else config.top_k
         # Latency mode sends each slot's row by itself, which saves the receiver a kernel each way.
         self.chained = self.by_expert and config.mode == "throughput" and node_size > 1

@@ -1,10 +1,10 @@
 """One rank's end of a node: its peer memory, and the kernel launches that make up dispatch and combine.
 
 Each method allocates and loads what it needs, and returns launches that do nothing else; `run` issues them.
+This is most of an eager call's host time, so it makes few tensors, by torch's cheapest calls.
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -26,7 +26,6 @@ from ep.kernels.signals import FAILED, HEAD_BYTES, Node
 from ep.transport.peer_memory import PeerMemory
 
 Launch = Callable[[], None]
-_ALONE = nullcontext()
 
 
 @dataclass
@@ -41,19 +40,24 @@ class Delivery:
     got: Dispatched
 
 
+def _issue(launches: Iterable[Launch]) -> None:
+    for launch in launches:
+        launch()
+
+
 def is_aligned(hidden: int, *matrices: torch.Tensor | None) -> bool:
     """Whether every row starts on 16 bytes, so that it can move as whole vectors."""
     for rows in matrices:
         if rows is not None:
-            hidden |= rows.data_ptr() | rows.stride(0) * rows.itemsize
+            hidden |= rows.data_ptr() | rows.stride()[0] * rows.itemsize
     return hidden % 16 == 0
 
 
 def token_range(rows: torch.Tensor, extra: torch.Tensor | None, first: int, width: int, grid: Grid) -> Tokens:
     """`rows` as the tokens from `first` on, with their scales or bias."""
     count, hidden = rows.shape
-    more = (0, 0) if extra is None else (extra.data_ptr(), extra.stride(0) * extra.itemsize)
-    stride_bytes = rows.stride(0) * rows.itemsize
+    more = (0, 0) if extra is None else (extra.data_ptr(), extra.stride()[0] * extra.itemsize)
+    stride_bytes = rows.stride()[0] * rows.itemsize
     return Tokens(
         rows.data_ptr(), stride_bytes, *more, first, first + count, hidden, width, grid.block_tokens, grid.splits
     )
@@ -83,8 +87,10 @@ class NodeEnd:
         self.dispatches = 0
         self._base = self.memory.own.data_ptr()
         self._peers = torch.tensor(self.memory.addresses, dtype=torch.int64, device=group.device)
+        self._int32s = self._peers.view(torch.int32).new_empty
         self.held = len(local_experts(group.rank, config.num_experts, group.size))
         self._landed = [Place(*(self._base + offset for offset in place)) for place in self.geometry.landings]
+        self._lists = self._base + self.geometry.scratch.targets, self._base + self.geometry.scratch.factors
         self._views: dict[tuple[int, torch.dtype, int], torch.Tensor] = {}
         timeout_ns = min(int(config.timeout_s * 1e9), 2**62)
         split = divmod(self.geometry.experts, node_size)
@@ -93,24 +99,29 @@ class NodeEnd:
         )
 
     def run(self, phase: str, launches: Iterable[Launch]) -> None:
-        with self.group.together(phase, self.config.timeout_s) if self.group.streams else _ALONE:
-            for launch in launches:
-                launch()
+        if self.group.streams:
+            with self.group.together(phase, self.config.timeout_s):
+                _issue(launches)
+        else:
+            _issue(launches)
 
     def view(self, offset: int, dtype: torch.dtype, rows: int, columns: int) -> torch.Tensor:
         """A matrix in this rank's peer memory."""
-        key = offset, dtype, columns
-        if key not in self._views:
-            size_bytes = self.geometry.capacity * columns * dtype.itemsize
-            self._views[key] = self.memory.own[offset : offset + size_bytes].view(dtype).view(-1, columns)
+        key, capacity = (offset, dtype, columns), self.geometry.capacity
+        if (whole := self._views.get(key)) is None:
+            size_bytes = capacity * columns * dtype.itemsize
+            whole = self._views[key] = self.memory.own[offset : offset + size_bytes].view(dtype).view(-1, columns)
         # A view would tie later results to the autograd history of whatever is written into this one.
-        return (self._views[key] if rows == self.geometry.capacity else self._views[key][:rows]).data
+        return (whole if rows == capacity else whole[:rows]).data
+
+    def _owned(self, offset: int, dtype: torch.dtype, rows: int, columns: int) -> torch.Tensor:
+        return torch.empty(rows, columns, dtype=dtype, device=self.group.device)
 
     def begin(self, ids: torch.Tensor) -> tuple[Handle, Plan]:
         """Begin a dispatch of `ids`: all segments' across nodes."""
         scratch, base = self.geometry.scratch, self._base
         tokens, top_k = ids.shape
-        records = torch.empty(3 * tokens * top_k + 2 * self.held + 2, dtype=torch.int32, device=ids.device)
+        records = self._int32s(3 * tokens * top_k + 2 * self.held + 2)
         handle = Handle(buffer_id=self.id, serial=self.dispatches, tokens=tokens, top_k=top_k, records=records)
         self.dispatches += 1
         part_tokens, parts = self.kernels.plan_parts(tokens)
@@ -131,38 +142,33 @@ class NodeEnd:
 
     def prepare(self, handle: Handle, plan: Plan, kind: RowKind, num_rows: int | None, borrow: bool) -> Delivery:
         """Make the result: of `num_rows` rows, or of full capacity if that is None."""
-        geometry, device = self.geometry, self.group.device
+        geometry, config = self.geometry, self.config
         turn = handle.serial % len(geometry.landings)
         landing = geometry.landings[turn]
         size = geometry.capacity if num_rows is None else num_rows
         handle.exact, handle.rows, handle.borrowed = num_rows is not None, size, borrow
 
-        def matrix(offset: int, dtype: torch.dtype, columns: int) -> torch.Tensor:
-            if borrow:
-                return self.view(offset, dtype, size, columns)
-            return torch.empty((size, columns), dtype=dtype, device=device)
-
-        rows = matrix(landing.rows, torch.float8_e4m3fn if kind.fp8 else kind.dtype, kind.hidden)
-        scales = matrix(landing.scales, self.config.scale_dtype, self.config.scale_columns) if kind.fp8 else None
-        ids = matrix(landing.ids, torch.int64, geometry.id_columns)
-        weights = matrix(landing.weights, torch.float32, geometry.id_columns)
+        matrix = self.view if borrow else self._owned
+        rows = matrix(landing.rows, torch.float8_e4m3fn if kind.fp8 else kind.dtype, size, kind.hidden)
+        scales = matrix(landing.scales, config.scale_dtype, size, config.scale_columns) if kind.fp8 else None
+        ids = matrix(landing.ids, torch.int64, size, geometry.id_columns)
+        weights = matrix(landing.weights, torch.float32, size, geometry.id_columns)
         result = self._landed[turn]
         if not borrow:
             if geometry.node_size > 1:
-                handle.links = torch.empty(size, dtype=torch.int64, device=device)
+                handle.links = torch.empty(size, dtype=torch.int64, device=self.group.device)
             addresses = (0 if part is None else part.data_ptr() for part in (rows, scales, ids, weights, handle.links))
             result = Place(*addresses)
         # Kernels read the summary's first word, which is not handed out: the caller may write to these.
-        hidden_words = 3 * handle.tokens * handle.top_k + 1
-        _, counts, offsets = handle.records.split_with_sizes([hidden_words, self.held, self.held + 1])
+        records, offsets_at = handle.records, -1 - self.held
         got = Dispatched(
             rows=rows,
             scales=scales,
             topk_ids=ids,
             topk_weights=weights,
-            num_rows=offsets[-1] if num_rows is None else num_rows,
-            expert_counts=counts,
-            expert_offsets=offsets if geometry.by_expert else None,
+            num_rows=records[-1] if num_rows is None else num_rows,
+            expert_counts=records[offsets_at - self.held : offsets_at],
+            expert_offsets=records[offsets_at:] if geometry.by_expert else None,
             handle=handle,
         )
         return Delivery(handle, plan, kind, landing, result, got)
@@ -173,9 +179,9 @@ class NodeEnd:
         """Send `x`, the plan's tokens from `first` on. The `final` range of a dispatch signals, and may `wait`."""
         geometry, kind, size = self.geometry, delivery.kind, delivery.handle.rows
         kernel, grid = self.kernels.scatter(kind, scales is not None, x.shape[0], is_aligned(kind.hidden, x))
-        blocks = grid.blocks
-        if final and self.machine.sms:  # with few tokens, marking the padding can be most of the work
-            blocks = max(blocks, self.machine.limit(min(size * geometry.id_columns // 8192, self.machine.sms)))
+        blocks, sms = grid.blocks, self.machine.sms or 0
+        if final and blocks < sms:  # with few tokens, marking the padding can be most of the work
+            blocks = max(blocks, self.machine.limit(min(size * geometry.id_columns // 8192, sms)))
         signals = final and geometry.node_size > 1
         fused = signals and self.machine.signals_by_block(blocks)
         launch = kernel.bind(
@@ -203,10 +209,9 @@ class NodeEnd:
     ) -> tuple[object, ...]:
         geometry, kind = self.geometry, delivery.kind
         row_bytes = kind.hidden * (1 if kind.fp8 else kind.dtype.itemsize)
-        sizes = Sizes(row_bytes, 4 * self.config.scale_columns, geometry.capacity, delivery.handle.rows)
+        sizes = Sizes(row_bytes, geometry.scale_bytes, geometry.capacity, delivery.handle.rows)
         tokens = token_range(x, scales, first, geometry.width, grid)
-        lists = self._base + geometry.scratch.targets, self._base + geometry.scratch.factors
-        return self._node, delivery.plan, tokens, delivery.landing, delivery.result, sizes, *lists
+        return self._node, delivery.plan, tokens, delivery.landing, delivery.result, sizes, *self._lists
 
     def finish(self, delivery: Delivery, wait: bool) -> list[Launch]:
         """What follows the final scatter; `wait` if that did not."""
@@ -245,7 +250,7 @@ class NodeEnd:
         in_buffer = offset == geometry.combine_area
         in_place = in_buffer or (y.is_contiguous() and any(offset == place.rows for place in geometry.landings))
         staged = geometry.landings[turn].rows if in_buffer else geometry.combine_area
-        offer = Offer(y.data_ptr(), y.stride(0) * y.itemsize, offset if in_place else staged, staged, int(weighted))
+        offer = Offer(y.data_ptr(), y.stride()[0] * y.itemsize, offset if in_place else staged, staged, int(weighted))
         if geometry.node_size == 1 or (in_place and not geometry.chained):
             return offer, []
         kernel, grid = self.kernels.stage(kind, handle.rows, is_aligned(kind.hidden, y))
@@ -281,8 +286,7 @@ class NodeEnd:
         launch = kernel.bind(
             grid.blocks, self._node, offer, token_range(out, bias, first, geometry.width, grid),
             handle.records.data_ptr(), handle.tokens * handle.top_k, handle.top_k,
-            self._base + geometry.scratch.targets, self._base + geometry.scratch.factors,
-            int(announce and fused), int(fused), int(by_block),
+            *self._lists, int(announce and fused), int(fused), int(by_block),
         )  # fmt: skip
         return [*launches, launch, *([self.kernels.leave.bind(1, self._node)] if leaves and not by_block else [])]
 

@@ -8,6 +8,7 @@ from ep.backends.native.geometry import RowKind
 from ep.backends.native.handle import Handle
 from ep.backends.native.node import NodeEnd
 from ep.contract.dispatched import Dispatched
+from ep.kernels.direct import MOST_TOKENS
 
 
 class OneNode:
@@ -38,7 +39,9 @@ class OneNode:
             end.status.raise_peer_failure()
             num_rows = end.status.num_rows
         delivery = end.prepare(handle, plan, kind, num_rows, borrow)
-        if not (planned or split) and (direct := end.direct(delivery, x, scales, ids, weights)):
+        if not (planned or split or handle.tokens > MOST_TOKENS) and (
+            direct := end.direct(delivery, x, scales, ids, weights)
+        ):
             launches = [direct]
         else:
             launches = [] if planned else [end.plan(plan, ids, weights, tell_host=False)]
@@ -57,7 +60,7 @@ class OneNode:
         self, y: torch.Tensor, handle: Handle, kind: RowKind, weighted: bool, bias: torch.Tensor | None, split: bool
     ) -> Callable[[], torch.Tensor]:
         end = self.end
-        out = torch.empty((handle.tokens, kind.hidden), dtype=kind.dtype, device=y.device)
+        out = y.new_empty(handle.tokens, kind.hidden)
         offer, launches = end.stage(y, handle, kind, weighted)
         rest = end.gather(offer, handle, kind, out, bias, 0, announce=not split, wait=True, final=True)
         end.run("combine", launches + (end.meet(offer, announce=True, wait=False) if split else rest))

@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 def dense_rows(rows: torch.Tensor) -> torch.Tensor:
     """`rows` with each row contiguous; the kernels take any stride between rows."""
-    return rows if rows.stride(1) == 1 else rows.contiguous()
+    return rows if rows.stride()[1] == 1 else rows.contiguous()
 
 
 class Session:
