@@ -102,8 +102,8 @@ def ep_dispatch_scatter(
     await_earlier(PDL)
     if announce == 0:
         admit_next(PDL)
-    first, last = block_range(tokens, tl.program_id(0))
-    split = tl.program_id(0) % tokens.splits
+    block = tl.program_id(0)
+    first, last = block_range(tokens, block)
     while first < last:
         token = first + tl.arange(0, TOKENS)[:, None]
         live = token < last
@@ -111,20 +111,17 @@ def ep_dispatch_scatter(
         peer = tl.load(node.peers + owner(node, expert), expert >= 0, other=0)
         slots = route_slots(node, sizes, live, expert, peer, row, chain, chained, BY_EXPERT)
         list_targets(node, landing, result, sizes, targets, scale_targets, token, live, slots, FORMAT != 0)
-        # Describing the rows delays them, but to do it later takes too many registers for more than one token.
-        if (split == 0) & (TOKENS > 1):
-            describe_rows(node, plan, landing, result, token, live, slots, weight, BY_EXPERT)
-        # Every warp reads the addresses that some warp has just written.
-        tl.debug_barrier()
-        send_rows(
-            tokens, first, tl.minimum(first + TOKENS, last), split, targets, scale_targets,
-            DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, "",
-        )  # fmt: skip
-        if (split == 0) & (TOKENS == 1):
+        if block % tokens.splits == 0:
             describe_rows(node, plan, landing, result, token, live, slots, weight, BY_EXPERT)
         first += TOKENS
     if final != 0:
         mark_padding(node, plan, landing, result, sizes, padded, BY_EXPERT)
+    # Every warp reads the addresses that some warp has just written.
+    tl.debug_barrier()
+    send_rows(
+        tokens, block, targets, scale_targets,
+        DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, "",
+    )  # fmt: skip
     if announce != 0:
         _end_rows(node, announce, then_wait, RANKS)
 
@@ -238,8 +235,7 @@ def ep_dispatch_pack(
 ) -> None:
     """Write each token into the outbox of every node that it needs."""
     await_earlier(PDL)
-    first, last = block_range(tokens, tl.program_id(0))
     send_rows(
-        tokens, first, last, tl.program_id(0) % tokens.splits, targets, scale_targets,
+        tokens, tl.program_id(0), targets, scale_targets,
         DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, "",
     )  # fmt: skip

@@ -95,9 +95,7 @@ def prefetch_rows(
 @triton.jit
 def send_rows(
     tokens: Tokens,
-    first: tl.tensor,
-    last: tl.tensor,
-    split: tl.tensor,
+    block: tl.tensor,
     targets: tl.tensor,
     scale_targets: tl.tensor,
     DTYPE: tl.constexpr,
@@ -110,17 +108,18 @@ def send_rows(
     TILE_COLUMNS: tl.constexpr,
     CACHE: tl.constexpr,
 ) -> None:
-    """Read one `split` of each token's columns once, quantise it if asked, and write it to all of its targets."""
+    """Read each of this block's tokens once, quantise it if asked, and write it to all of its targets."""
     IN_BYTES: tl.constexpr = 1 if FORMAT == PASS_FP8 else DTYPE.primitive_bitwidth // 8
     OUT_BYTES: tl.constexpr = IN_BYTES if FORMAT == PLAIN else 1
     SCALE_BYTES: tl.constexpr = 1 if FORMAT == MAKE_FP8_UE8M0 else 4
     hidden = row_length(tokens.hidden, ALIGNED)
     groups = (hidden + GROUP - 1) // GROUP
+    first, last = block_range(tokens, block)
     while first < last:
         token = first + tl.arange(0, TILE_ROWS)[:, None]
         live = token < last
         source = tokens.address + (token - tokens.first) * tokens.stride_bytes
-        tile = split
+        tile = block % tokens.splits
         while tile * TILE_COLUMNS < hidden:
             column = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
             inside = column < hidden

@@ -30,6 +30,8 @@ from ep.ranks import phase, state
 from ep.workloads.models import Model
 from ep.workloads.traffic import Exchange, count_routes, traffic
 
+_NO_ROUND_TRIP = "a round trip is timed without to_contract, so it needs a `handle` on what dispatch returns"
+
 
 def time_workload(group: Group, name: str, fields: dict[str, Any], ranks_per_node: int | None) -> dict[str, Any]:
     """Time backend `name` on the Workload with these fields. Only rank 0 has an answer."""
@@ -84,7 +86,9 @@ def time_workload(group: Group, name: str, fields: dict[str, Any], ranks_per_nod
             floor_us = sum(map(kept["rates"].floor_us, moved)) if "rates" in kept else None
             measurement = replace(measurement, floor_us=floor_us, **sizes)
         measurements.append(asdict(measurement))
-    return {"measurements": measurements, "module": _identify(backend_class, facts.get("module"))}
+    answer = {"measurements": measurements, "module": _identify(backend_class, facts.get("module"))}
+    # The reason is for any case that has no measurement.
+    return answer | ({"skipped": _NO_ROUND_TRIP} if chosen.combines else {})
 
 
 def _release_memory(group: Group) -> None:

@@ -43,7 +43,12 @@ class Rig:
 
     def skip_experts(self) -> None:
         """Let the next combine follow the last dispatch, on the experts' output from before."""
-        self._handle = self._raw.handle
+        self._handle = (self._raw if self.has_own_handle else self.received()).handle
+
+    @property
+    def has_own_handle(self) -> bool:
+        """Whether a combine can follow a dispatch without `to_contract`, which must not be timed."""
+        return hasattr(self._raw, "handle")
 
     def received(self) -> Dispatched:
         return self.backend.to_contract(self._raw) if hasattr(self.backend, "to_contract") else self._raw
@@ -92,7 +97,7 @@ def time_operations(rig: Rig, operations: list[str]) -> dict[str, float]:
         found: dict[str, float] = {}
         if wanted - {"round-trip"}:
             found |= _time_apart(rig, style, "combine" in wanted)
-        if "round-trip" in wanted and combines:
+        if "round-trip" in wanted and combines and rig.has_own_handle:
             found["round-trip"] = _time_round_trip(rig, style)
         times_us |= {style + name: time_us for name, time_us in found.items() if name in wanted}
     return times_us

@@ -2,11 +2,14 @@
 
 import io
 import json
+from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from ep.contract.errors import InputError
+from ep.perf.bench import Bench, Layout
 from ep.perf.cases import REHEARSAL, select
 from ep.perf.launch import _nccl_transports
 from ep.perf.results import read_results
@@ -71,6 +74,10 @@ n0:7:9 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM
     assert _nccl_transports(io.BytesIO(log.splitlines()[0])) is None
 
 
-def test_a_backend_whose_own_result_has_no_handle_is_timed(project):
-    done = project.ep("bench --backend ep.checks.faults.sound:Foreign --case */rehearsal --launches 1")
-    assert done.returncode == 0, done.stdout
+def test_a_backend_whose_own_result_has_no_handle_is_timed_but_for_a_round_trip():
+    name, operations = "ep.checks.faults.sound:Foreign", ("dispatch", "combine", "host-combine", "round-trip")
+    layouts, workload = {name: Layout(placement="cpu", ranks=2)}, replace(REHEARSAL, operations=operations)
+    with closing(Bench(layouts=layouts, workloads=[workload], runner="cpu", commit=None)) as bench:
+        results = bench.launch(None, "1/1")
+    assert sorted(each.case for each in results.measurements) == sorted(workload.cases[:3])
+    assert "needs a `handle`" in bench.skipped[name, "round-trip/rehearsal"]
