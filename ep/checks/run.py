@@ -25,7 +25,7 @@ from ep.ranks import Ranks
 from ep.ranks.job import JobError
 
 # Seconds for the checks that go on while there is time, on a CPU and on a GPU. Named cases come on top.
-BUDGET_S = {"smoke": (20, 20), "pr": (120, 70), "nightly": (1800, 1800)}
+BUDGET_S = {"smoke": (20, 20), "pr": (120, 60), "nightly": (1800, 1800)}
 EXAMPLES = {"smoke": 20, "pr": 500, "nightly": 10**6}
 MOST_HANGS = 3  # each costs a timeout, and a backend that hangs at all often hangs everywhere
 _SHRINK_S = 80.0  # in all; a failure gets a quarter of what is left

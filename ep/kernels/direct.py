@@ -241,7 +241,7 @@ def ep_dispatch_direct(
     mark_tail(result, sizes, tl.minimum(received, sizes.capacity), 1 if BY_EXPERT else plan.top_k, block, blocks)
     # Streaming stores leave the prefetched tokens in L2.
     send_rows(
-        tokens, first, last, block % tokens.splits, targets, scale_targets,
+        tokens, block, targets, scale_targets,
         DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, ".cs",
     )  # fmt: skip
     if node.ranks == 1:

@@ -42,7 +42,7 @@ class KernelSet:
             "EXPERTS": geometry.expert_bins,
             "RANKS": geometry.rank_bins,
             "SLOTS": geometry.slots,
-            "PDL": machine.arch >= 90,
+            "PDL": machine.arch >= 90 and machine.num_sms is None,  # two kernels at once would pass that limit
         }
         self.node_slots = machine.pad(geometry.segments, 8)
         self.plan = self._variant(

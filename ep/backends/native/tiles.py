@@ -25,7 +25,7 @@ class Tile(NamedTuple):
     step: int | None = None  # tokens whose addresses are worked out at once; by default, a slot for each thread
 
 
-# "many" fills the GPU with small blocks; "narrow" and "medium" do so for shorter rows or to quantise, and
+# "many" fills the GPU with small blocks; "narrow" and "medium" do so for shorter rows, "fp8" to quantise, and
 # "single" where a token has one address, and so needs more tokens in flight. "few" is for a token to each block, where
 # all blocks wait for peers and every extra warp repeats the bookkeeping; "several" is for more tokens to each, and
 # "split" shares out the columns of fewer.
@@ -36,6 +36,7 @@ TILES = {
     ("scatter", "many"): Tile(8, 1, 8192, 32, 128, 1),
     ("scatter", "narrow"): Tile(4, 1, 2048, 32),
     ("scatter", "medium"): Tile(4, 1, 4096, 32, step=1),
+    ("scatter", "fp8"): Tile(4, 1, 4096, 32),
     ("scatter", "single"): Tile(4, 4, 1024, 8),
     ("scatter", "few"): Tile(4, 1, 8192, 1, step=1),
     ("scatter", "capped"): Tile(16, 1, 8192, 1),
@@ -130,7 +131,7 @@ class Machine:
             return "split" if self._can_split(tokens) else "few"
         if width == 1 or kernel == "gather":
             return "single" if width == 1 else "many"
-        return "narrow" if hidden <= 2048 else "medium" if hidden <= 4096 or quantises else "many"
+        return "narrow" if hidden <= 2048 else "medium" if hidden <= 4096 else "fp8" if quantises else "many"
 
     def _can_split(self, tokens: int) -> bool:
         return 4 * tokens * self.sharers <= (self.sms or 1)
