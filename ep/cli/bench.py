@@ -45,7 +45,7 @@ def command(
     from ep.ranks.job import run_job
 
     def main() -> int:
-        from ep.perf.bench import Bench, alternate, current_commit, timed_layouts
+        from ep.perf.bench import Bench, current_commit, pool, timed_layouts
         from ep.perf.examine import examine
 
         each = [replace(settings, backend=name).resolved() for name in backend or [settings.backend]]
@@ -56,10 +56,12 @@ def command(
             layouts=layouts, workloads=workloads, runner=diagnosis.key, commit=current_commit(),
             selection=selection, progress=say,
         )  # fmt: skip
+        finished = []
         with closing(bench):
-            (results,) = alternate([bench], launches)
-        results.sick = diagnosis.sick
-        write_results(results, out)
+            for launch in range(launches):
+                finished.append(bench.launch(None, f"{launch + 1}/{launches}"))
+                results = replace(pool(finished), sick=diagnosis.sick)
+                write_results(results, out)  # a run that is stopped keeps its finished launches
         document = {"format": FORMAT, "version": VERSION} | asdict(results)
         typer.echo(json.dumps(document, indent=2) if as_json else render_bench_table(results))
         say_skipped(bench.skipped)

@@ -144,12 +144,14 @@ def alternate(benches: Sequence[Bench], launches: int, keys: Sequence[Key] | Non
     for launch in range(launches):
         for side, bench in list(enumerate(benches))[:: -1 if launch % 2 else 1]:
             runs[side].append(bench.launch(keys, f"{launch + 1}/{launches}"))
-    pooled = [merge(side) for side in runs]
-    # A case that failed in any launch has no time: the others may have been fast by being wrong.
-    return [
-        replace(each, measurements=[m for m in each.measurements if m.key not in {f.key for f in each.failures}])
-        for each in pooled
-    ]
+    return [pool(side) for side in runs]
+
+
+def pool(launches: list[Results]) -> Results:
+    """A case that failed in any launch has no time: the others may have been fast by being wrong."""
+    pooled = merge(launches)
+    failed = {failure.key for failure in pooled.failures}
+    return replace(pooled, measurements=[each for each in pooled.measurements if each.key not in failed])
 
 
 def current_commit(directory: Path | str = ".") -> str | None:

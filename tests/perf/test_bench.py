@@ -81,3 +81,23 @@ def test_a_backend_whose_own_result_has_no_handle_is_timed_but_for_a_round_trip(
         results = bench.launch(None, "1/1")
     assert sorted(each.case for each in results.measurements) == sorted(workload.cases[:3])
     assert "needs a `handle`" in bench.skipped[name, "round-trip/rehearsal"]
+
+
+STOPS = """
+import os, signal
+from mine import Mine
+
+DRIVER = int(os.environ.setdefault("DRIVER", str(os.getpid())))  # it loads the backend before it starts the ranks
+
+class Stops(Mine):
+    def close(self):
+        if os.path.exists("results.json") and self.group.rank == 0:
+            os.kill(DRIVER, signal.SIGKILL)
+"""
+
+
+def test_a_run_that_is_killed_keeps_its_finished_launches(project):
+    project.write_kernel()
+    project.write("stops.py", STOPS)
+    assert project.ep("bench --backend stops.py:Stops --case */rehearsal --launches 3").returncode == -9
+    assert [len(each.launches_us) for each in read_results(project.folder / "results.json").measurements] == [1, 1]
