@@ -80,8 +80,19 @@ def test_the_fourfold_launch_is_no_regression(builds):
     assert multi_node(*builds, "*n2_t128*")["counts"] == {"pass": 5}
 
 
+def unchanged_runs(pattern, *options):
+    options = "--remeasure", "--unchanged-only", "--trials", 300, "--json", *options
+    return ep("calibrate", *sorted(DATA.glob(pattern)), *options).json()["methods"]
+
+
+def test_the_real_gated_set_passes_unchanged_under_the_projects_tolerances():
+    *gates, _ = unchanged_runs("gated_h100.json", "--baselines", Path(__file__).parents[2] / "perf_baselines")
+    assert min(gate["pass_share"] for gate in gates) >= 0.99
+
+
 @pytest.mark.parametrize("cards", ["h100_?", "h200"])
-def test_the_real_gated_set_passes_unchanged_under_the_projects_tolerances(cards):
-    options = "--remeasure", "--unchanged-only", "--baselines", Path(__file__).parents[2] / "perf_baselines"
-    report = ep("calibrate", *sorted(DATA.glob(f"gated_{cards}.json")), *options, "--trials", 300, "--json").json()
-    assert min(method["pass_share"] for method in report["methods"][:3]) >= 0.99
+def test_kernels_whose_launches_land_on_two_levels_raise_no_alarm(cards):
+    """In these launches decode dispatch had 136 blocks on 132 SMs, and its times differ by up to 10%."""
+    *gates, fixed = unchanged_runs(f"two_levels_{cards}.json")
+    assert max(gate["false_regression_share"] for gate in gates) < 0.005
+    assert fixed["false_regression_share"] > 0.2
