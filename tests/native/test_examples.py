@@ -33,4 +33,5 @@ def test_the_decode_loop_runs_eagerly_on_a_cpu():
 def test_the_decode_loop_replays_a_graph_and_its_trace_shows_dispatch(tmp_path):
     assert "from one CUDA graph match" in python(*TORCHRUN, "examples/decode_graph.py", "--trace", tmp_path)
     assert json.loads(python("-m", "ep", "trace", tmp_path, "--json"))
-    assert re.search(r"dispatch +\d*\.\d*[1-9]", python("-m", "ep", "trace", tmp_path))
+    means = dict(re.findall(r"^  (dispatch|combine) +(\S+)", python("-m", "ep", "trace", tmp_path), re.MULTILINE))
+    assert float(means["dispatch"]) > 0 and float(means["combine"]) > 0
