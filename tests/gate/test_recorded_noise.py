@@ -86,7 +86,7 @@ def unchanged_runs(pattern, *options):
 
 
 def test_the_real_gated_set_passes_unchanged_under_the_projects_tolerances():
-    *gates, _ = unchanged_runs("gated_h100.json", "--baselines", Path(__file__).parents[2] / "perf_baselines")
+    *gates, _ = unchanged_runs("gated_h100_?.json", "--baselines", Path(__file__).parents[2] / "perf_baselines")
     assert min(gate["pass_share"] for gate in gates) >= 0.99
 
 
