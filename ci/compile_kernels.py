@@ -56,7 +56,7 @@ def signal_faults(name: str, ptx: str) -> list[str]:
 
 def overlap_faults(ptx: str) -> list[str]:
     """What is wrong with a kernel that may be started before the one in front of it has ended."""
-    first = re.search(r"griddepcontrol\.wait|\w+\.global\S*", ptx)
+    first = re.search(r"griddepcontrol\.wait|\b(?!prefetch)\w+\.global\S*", ptx)  # a prefetch yields no value
     return [] if first and first[0] == "griddepcontrol.wait" else ["it does not begin by waiting for earlier kernels"]
 
 

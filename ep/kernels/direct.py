@@ -28,7 +28,7 @@ from ep.kernels.layout import (
 )
 from ep.kernels.overlap import await_earlier
 from ep.kernels.routes import Place, Sizes, describe_rows, list_targets, mark_tail, route_slots
-from ep.kernels.rows import PASS_FP8, Tokens, block_range, prefetch_rows, send_rows
+from ep.kernels.rows import Tokens, block_range, input_bytes, prefetch_rows, send_rows
 from ep.kernels.signals import COUNTS, HEAD_BYTES, ROWS, TURN, Node, block_share, rearm, signal, wait
 
 # Each rank's count is one byte of a 64-bit word.
@@ -218,8 +218,7 @@ def ep_dispatch_direct(
     live = token < last
     given, at = live & (slot < plan.top_k), token * plan.top_k + slot
     weight = tl.load(weights + at, given, other=0)
-    row_bytes = tokens.hidden * (1 if FORMAT == PASS_FP8 else DTYPE.primitive_bitwidth // 8)
-    prefetch_rows(tokens.address, tokens.stride_bytes, row_bytes, first, last, 1)
+    prefetch_rows(tokens.address, tokens.stride_bytes, input_bytes(tokens, DTYPE, FORMAT), first, last, 1)
     expert = read_ids(node, ids, id_words, at, given, True)
     peer = tl.load(node.peers + owner(node, expert), expert >= 0, other=0)
     chain = first_for_rank(owner(node, expert)).to(tl.int32)

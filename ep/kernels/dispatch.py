@@ -26,7 +26,7 @@ from ep.kernels.routes import (
     next_row,
     route_slots,
 )
-from ep.kernels.rows import Tokens, block_range, cells, row_length, send_rows
+from ep.kernels.rows import Tokens, block_range, cells, read_ahead, row_length, send_rows
 from ep.kernels.signals import FAILED, ROWS, Node, block_share, rearm, signal, wait
 
 
@@ -96,9 +96,12 @@ def ep_dispatch_scatter(
     UNROLL: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Send a range of tokens. The `final` launch of a dispatch also marks padding."""
+    if AHEAD > 0:
+        read_ahead(tokens, DTYPE, FORMAT, AHEAD)
     await_earlier(PDL)
     if announce == 0:
         admit_next(PDL)
@@ -120,7 +123,7 @@ def ep_dispatch_scatter(
     tl.debug_barrier()
     send_rows(
         tokens, block, targets, scale_targets,
-        DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, "",
+        DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, ".cs" if AHEAD > 0 else "",
     )  # fmt: skip
     if announce != 0:
         _end_rows(node, announce, then_wait, RANKS)

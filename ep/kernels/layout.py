@@ -329,6 +329,8 @@ def ep_dispatch_plan(
     PDL: tl.constexpr,
 ) -> None:
     await_earlier(PDL)
+    if node.ranks == 1:  # with no peer to keep out, scatter can read ahead all through the plan
+        admit_next(PDL)
     part = tl.program_id(0)
     while part < segments * plan.segment_parts:
         _count_part(node, plan, ids, id_words, weights, part, BY_EXPERT, EXPERTS, RANKS, SLOTS, TOKENS)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def await_earlier(PDL: tl.constexpr) -> None:
-    """Wait until the stream's earlier kernels have ended. A kernel that takes PDL may touch no memory before this."""
+    """Wait until the stream's earlier kernels have ended. Before this, a kernel that takes PDL may only prefetch."""
     if PDL:
         tl.extra.cuda.gdc_wait()
 

@@ -18,6 +18,10 @@ PASS_FP8 = tl.constexpr(1)
 MAKE_FP8 = tl.constexpr(2)
 MAKE_FP8_UE8M0 = tl.constexpr(3)
 
+BURST = tl.constexpr(
+    512
+)  # tokens that are read together. Twice as many no longer stay in an H100's L2 until their use.
+
 
 class Tokens(NamedTuple):
     """The tokens from `first` up to `last`, and how a grid shares them out."""
@@ -90,6 +94,25 @@ def prefetch_rows(
     while first < last:
         _prefetch(address + first * stride_bytes + byte)
         first += step
+
+
+@triton.jit
+def input_bytes(tokens: Tokens, DTYPE: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+    """The size of a token as dispatch is given it."""
+    return tokens.hidden * (1 if FORMAT == PASS_FP8 else DTYPE.primitive_bitwidth // 8)
+
+
+@triton.jit
+def read_ahead(tokens: Tokens, DTYPE: tl.constexpr, FORMAT: tl.constexpr, AHEAD: tl.constexpr) -> None:
+    """In a grid with a block for each token, the first blocks of each BURST prefetch all of it, AHEAD tokens each.
+
+    DRAM serves reads faster in bursts than spread among many writes. The writes must be streaming, or they evict it.
+    """
+    own = block_range(tokens, tl.program_id(0))[0] - tokens.first
+    place = own % BURST
+    first = own - place + place * AHEAD
+    last = tl.minimum(first + AHEAD, tl.minimum(own - place + BURST, tokens.last - tokens.first))
+    prefetch_rows(tokens.address, tokens.stride_bytes, input_bytes(tokens, DTYPE, FORMAT), first, last, 1)
 
 
 @triton.jit

@@ -23,20 +23,22 @@ class Tile(NamedTuple):
     blocks_per_sm: int  # for this rank's grid
     registers: int | None = None  # for a thread. Left to itself, ptxas saves them by issuing loads one at a time.
     step: int | None = None  # tokens whose addresses are worked out at once; by default, a slot for each thread
+    ahead: int = 0  # tokens that a block of scatter prefetches, if it is among the first of a burst
 
 
 # "many" fills the GPU with small blocks; "narrow" and "medium" do so for shorter rows, "fp8" to quantise, and
 # "single" where a token has one address, and so needs more tokens in flight. "few" is for a token to each block, where
 # all blocks wait for peers and every extra warp repeats the bookkeeping; "several" is for more tokens to each, and
 # "split" shares out the columns of fewer.
+# A tile that reads ahead has a block for each token, however many there are.
 # "capped" gets the most from each SM under `num_sms`. The plan's columns are its most parts.
 TILES = {
     ("plan", "rank"): Tile(8, 64, 64, 1),
     ("plan", "expert"): Tile(4, 16, 128, 1),
-    ("scatter", "many"): Tile(8, 1, 8192, 32, 128, 1),
+    ("scatter", "many"): Tile(8, 1, 8192, 1024, 128, 1, ahead=4),
     ("scatter", "narrow"): Tile(4, 1, 2048, 32),
     ("scatter", "medium"): Tile(4, 1, 4096, 32, step=1),
-    ("scatter", "fp8"): Tile(4, 1, 4096, 32),
+    ("scatter", "fp8"): Tile(4, 1, 4096, 1024, ahead=1),
     ("scatter", "single"): Tile(4, 4, 1024, 8),
     ("scatter", "few"): Tile(4, 1, 8192, 1, step=1),
     ("scatter", "capped"): Tile(16, 1, 8192, 1),
@@ -163,7 +165,7 @@ class Machine:
         room = min(blocks, (self.sms or 1) * min(8, tile.blocks_per_sm) // self.sharers)
         splits = max(1, min(cdiv(hidden, tile.columns), room // groups))
         constants = {"TOKENS": step, "UNROLL": unroll, "TILE_ROWS": tile.rows, "TILE_COLUMNS": tile.columns}
-        return Grid(groups * splits, block_tokens, splits, tile, constants)
+        return Grid(groups * splits, block_tokens, splits, tile, constants | {"AHEAD": tile.ahead})
 
     def row_grid(self, rows: int, hidden: int, slots: int, aligned: bool) -> Grid:
         """The grid of finish or stage, which share out the received rows themselves."""
