@@ -61,10 +61,11 @@ def overlap_faults(ptx: str) -> list[str]:
 
 
 def _kernel_sets(arch: int) -> Iterator[KernelSet]:
-    # Nodes, ranks in each, experts and top-k. Wide gates and a rack come in one format only.
-    shapes = [(1, 8, 256, 8), (2, 8, 256, 8), (1, 1, 256, 8), (1, 8, 512, 10), (1, 72, 576, 10)]
+    # Nodes, ranks in each, ranks on a GPU, experts and top-k. Wide gates and a rack come in one format only.
+    shapes = [(1, 8, 1, 256, 8), (1, 8, 8, 256, 8), (2, 8, 1, 256, 8), (1, 1, 1, 256, 8)]
+    shapes += [(1, 8, 1, 512, 10), (1, 72, 1, 576, 10)]
     layouts = [("rank", "throughput"), ("expert", "throughput"), ("expert", "latency")]
-    for (nodes, ranks, experts, top_k), (layout, mode), dtype, scales, hidden, num_sms in itertools.product(
+    for (nodes, ranks, sharers, experts, top_k), (layout, mode), dtype, scales, hidden, num_sms in itertools.product(
         shapes, layouts, DTYPES.values(), (None, "fp32", "ue8m0"), (7168, 4096, 2048, 2879), (None, 24)
     ):
         if top_k > 8 and (dtype, scales, hidden, num_sms) != (DTYPES["bfloat16"], None, 2048, None):
@@ -73,7 +74,7 @@ def _kernel_sets(arch: int) -> Iterator[KernelSet]:
             num_experts=experts, top_k=top_k, hidden=hidden, max_tokens=4096, layout=layout, mode=mode, dtype=dtype,
             fp8=scales is not None, scale_format=scales or "fp32", num_sms=num_sms,
         )  # fmt: skip
-        machine = Machine(sms=132, num_sms=num_sms, arch=arch)
+        machine = Machine(sms=132, sharers=sharers, num_sms=num_sms, arch=arch)
         yield lay_out(KernelSet, config, nodes * ranks, ranks, 0, machine, None)[1]
 
 

@@ -1,4 +1,4 @@
-"""The check of the kernels' signals must be able to fail. It compiles, so it has a process of its own."""
+"""The compile check must reach every tile, and be able to fail. It compiles, so it has a process of its own."""
 
 import os
 import subprocess
@@ -27,13 +27,34 @@ for name, new in [("Waits", "await_earlier(PDL)"), ("StartsEarly", "pass")]:
     ptx = Variant(kernel, None, 4, None, RANKS=8, PDL=True).compile(GPUTarget("cuda", 90, 32)).asm["ptx"]
     print(name, *compile_kernels.overlap_faults(ptx))
 """
+UNUSED_TILES = """
+import compile_kernels
+from ep.backends.native import tiles
+
+class Noting(dict):
+    def __getitem__(self, key):
+        unused.discard(key)
+        return super().__getitem__(key)
+
+unused, tiles.TILES = set(tiles.TILES), Noting(tiles.TILES)
+compile_kernels.variants(90)
+print(sorted(unused))
+"""
+
+
+def printed_by(script):
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "ci")])}
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+def test_the_check_reaches_every_tile():
+    assert printed_by(UNUSED_TILES) == ["[]"]
 
 
 def test_a_missing_barrier_a_narrow_scope_a_relaxed_flag_and_an_early_start_are_found():
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "ci")])}
-    done = subprocess.run([sys.executable, "-c", SCRIPT], env=env, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    unchanged, no_barrier, one_gpu, relaxed, waits, starts_early = done.stdout.splitlines()
+    unchanged, no_barrier, one_gpu, relaxed, waits, starts_early = printed_by(SCRIPT)
     assert unchanged == "Unchanged"
     assert "no barrier lies between" in no_barrier
     assert "not at system scope" in one_gpu
