@@ -26,16 +26,17 @@ class Tile(NamedTuple):
     ahead: int = 0  # tokens that a block of scatter prefetches, if it is among the first of a burst
 
 
-# "many" fills the GPU with small blocks; "narrow" and "medium" do so for shorter rows, "fp8" to quantise, and
-# "single" where a token has one address, and so needs more tokens in flight. "few" is for a token to each block, where
-# all blocks wait for peers and every extra warp repeats the bookkeeping; "several" is for more tokens to each, and
-# "split" shares out the columns of fewer.
-# A tile that reads ahead has a block for each token, however many there are.
+# "many" fills the GPU with small blocks; "narrow" and "medium" do so for shorter rows, "fp8" to quantise, "alone" where
+# no other rank shares the GPU, and "single" where a token has one address, and so needs more tokens in flight.
+# "few" is for a token to each block, where all blocks wait for peers and every extra warp repeats the bookkeeping;
+# "several" is for more tokens to each, and "split" shares out the columns of fewer.
 # "capped" gets the most from each SM under `num_sms`. The plan's columns are its most parts.
+# A tile that reads ahead allows so many blocks that each token has its own.
 TILES = {
     ("plan", "rank"): Tile(8, 64, 64, 1),
     ("plan", "expert"): Tile(4, 16, 128, 1),
     ("scatter", "many"): Tile(8, 1, 8192, 1024, 128, 1, ahead=4),
+    ("scatter", "alone"): Tile(16, 1, 8192, 1024, None, 1, ahead=4),
     ("scatter", "narrow"): Tile(4, 1, 2048, 32),
     ("scatter", "medium"): Tile(4, 1, 4096, 32, step=1),
     ("scatter", "fp8"): Tile(4, 1, 4096, 1024, ahead=1),
@@ -133,7 +134,9 @@ class Machine:
             return "split" if self._can_split(tokens) else "few"
         if width == 1 or kernel == "gather":
             return "single" if width == 1 else "many"
-        return "narrow" if hidden <= 2048 else "medium" if hidden <= 4096 else "fp8" if quantises else "many"
+        if hidden <= 4096:
+            return "narrow" if hidden <= 2048 else "medium"
+        return "fp8" if quantises else "alone" if self.sharers == 1 else "many"
 
     def _can_split(self, tokens: int) -> bool:
         return 4 * tokens * self.sharers <= (self.sms or 1)
