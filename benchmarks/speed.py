@@ -52,6 +52,8 @@ ROWS = [
 ]
 OTHER_CASES = {8: ["dispatch/uniform/410/bf16", "combine/uniform/410/bf16"], 1: ["host-*"]}
 HOST_RANKS = 2  # processes take turns on the GPU, but a call that waits for nothing holds the host no longer for that
+HOST_US = 100
+GROWTH = 10.5
 
 Timings = dict[Key, Measurement]
 
@@ -98,8 +100,12 @@ def received_bytes(row: Row) -> int:
     return int(traffic(workload.expert_ids(row.ranks, row.ranks), exchange, "dispatch").logical_bytes.sum())
 
 
+def missed(short: bool) -> str:
+    return ", **missed**" if short else ""
+
+
 def against(value: float, target: float, spec: str, unit: str) -> str:
-    return f"{value:{spec}}{unit} (target {target:{spec}}{'' if value >= target else ', **missed**'})"
+    return f"{value:{spec}}{unit} (target {target:{spec}}{missed(value < target)})"
 
 
 def cells(row: Row, timings: Timings) -> list[str]:
@@ -119,16 +125,19 @@ def cells(row: Row, timings: Timings) -> list[str]:
 
 def other_lines(timings: dict[int, Timings]) -> Iterator[str]:
     for case in sorted(case for _, case in timings[HOST_RANKS]):
-        alone, with_peers = (figure(time_us(timings[ranks], "native", case)) for ranks in (1, HOST_RANKS))
-        yield f"- `{case}`: {alone} us on one rank, {with_peers} on {HOST_RANKS} (target: under 100)"
+        alone, with_peers = (time_us(timings[ranks], "native", case) for ranks in (1, HOST_RANKS))
+        target = f"target: under {HOST_US}{missed(max(alone or 0, with_peers or 0) >= HOST_US)}"
+        yield f"- `{case}`: {figure(alone)} us on one rank, {figure(with_peers)} on {HOST_RANKS} ({target})"
     growth = {}
     for operation in ("dispatch", "combine"):
         few, many = (time_us(timings[8], "native", f"{operation}/uniform/{tokens}/bf16") for tokens in (410, 4096))
         growth |= {f"{operation} time": many / few} if few and many else {}
     shape = {"num_experts": 256, "top_k": 8, "hidden": 7168, "borrow": True}
     few, many = (ep.Buffer.memory_bytes(ep.Config(**shape, max_tokens=tokens), 8) for tokens in (410, 4096))
-    factors = ", ".join(f"{name} {factor:.2f}" for name, factor in (growth | {"memory": many / few}).items())
-    yield f"- From 410 to 4096 tokens on 8 ranks, the factors are: {factors} (target: at most 10.5)"
+    growth["memory"] = many / few
+    factors = ", ".join(f"{name} {factor:.2f}" for name, factor in growth.items())
+    target = f"target: at most {GROWTH}{missed(max(growth.values()) > GROWTH)}"
+    yield f"- From 410 to 4096 tokens on 8 ranks, the factors are: {factors} ({target})"
 
 
 def main() -> None:
