@@ -85,8 +85,9 @@ def unchanged_runs(pattern, *options):
     return ep("calibrate", *sorted(DATA.glob(pattern)), *options).json()["methods"]
 
 
-def test_the_real_gated_set_passes_unchanged_under_the_projects_tolerances():
-    *gates, _ = unchanged_runs("gated_h100_?.json", "--baselines", Path(__file__).parents[2] / "perf_baselines")
+@pytest.mark.parametrize("cards", ["h100_?", "h200"])
+def test_the_real_gated_set_passes_unchanged_under_the_projects_tolerances(cards):
+    *gates, _ = unchanged_runs(f"gated_{cards}.json", "--baselines", Path(__file__).parents[2] / "perf_baselines")
     assert min(gate["pass_share"] for gate in gates) >= 0.99
 
 
