@@ -18,9 +18,8 @@ PASS_FP8 = tl.constexpr(1)
 MAKE_FP8 = tl.constexpr(2)
 MAKE_FP8_UE8M0 = tl.constexpr(3)
 
-BURST = tl.constexpr(
-    512
-)  # tokens that are read together. Twice as many no longer stay in an H100's L2 until their use.
+# Tokens that are read together. Twice as many no longer stay in an H100's L2 until their use.
+BURST = tl.constexpr(512)
 
 
 class Tokens(NamedTuple):
