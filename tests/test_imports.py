@@ -21,6 +21,7 @@ LAYERS = [
     "ep.git",
     "ep.workloads",
     "ep.settings",
+    "ep.interpreter",
     "ep.kernels",
     "ep.transport",
     "ep.backends",

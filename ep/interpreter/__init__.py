@@ -1,0 +1,1 @@
+"""What Triton's interpreter lacks to stand in for a GPU."""
