@@ -14,6 +14,7 @@ import triton.language as tl
 from ep.kernels.dispatch import received_range
 from ep.kernels.launch import Int32s, Int64s
 from ep.kernels.numbers import narrow, widen
+from ep.kernels.optional.batches import live_row
 from ep.kernels.overlap import admit_next, await_earlier
 from ep.kernels.plan import owner
 from ep.kernels.routes import LEADS, REMOTE, next_row, store_list
@@ -61,6 +62,7 @@ def ep_combine_stage(
     summary: Int32s,
     links: Int64s,
     hidden: tl.int32,
+    BATCHED: tl.constexpr,
     DTYPE: tl.constexpr,
     ALIGNED: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -75,7 +77,10 @@ def ep_combine_stage(
     first, last = received_range(node, summary)
     while first < last:
         leader = first + tl.arange(0, TILE_ROWS)[:, None]
-        head = tl.load(links + leader, leader < last, other=0)
+        live = leader < last
+        if BATCHED:
+            leader = live_row(node, summary, leader)
+        head = tl.load(links + leader, live, other=0)
         chained = next_row(head) >= 0
         wanted = ((head & 3) == REMOTE + LEADS) & (chained | (offer.singles == offer.staged))
         start = tl.where(wanted, leader, -1)

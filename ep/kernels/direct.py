@@ -12,12 +12,14 @@ import triton
 import triton.language as tl
 
 from ep.kernels.launch import Int32s, Int64s
+from ep.kernels.optional.batches import IN_BATCHES, batch_start
 from ep.kernels.overlap import await_earlier
 from ep.kernels.plan import (
     Plan,
     count_experts,
     expert_offsets,
     first_for_rank,
+    first_rows,
     gather_by_expert,
     owner,
     place_by_expert,
@@ -80,7 +82,7 @@ def _publish_counts(
         if node.ranks > 1:
             post_counts(node, 0, counts, 0, EXPERTS + RANKS)
         else:
-            summarise_experts(node, plan, counts, 1, sizes.capacity)
+            summarise_experts(node, plan, counts, 1, sizes.capacity, BY_EXPERT)
     else:
         expert, rank = tl.arange(0, EXPERTS), tl.arange(0, RANKS)
         # In this layout only an expert's own rank reads its count.
@@ -132,22 +134,31 @@ def _sorted_place(chosen: tl.tensor, token: tl.tensor, expert: tl.tensor, in_exp
 
 @triton.jit
 def _rows_by_expert(
-    node: Node, chosen: tl.tensor, first: tl.tensor, expert: tl.tensor, EXPERTS: tl.constexpr, RANKS: tl.constexpr
+    node: Node,
+    chosen: tl.tensor,
+    first: tl.tensor,
+    expert: tl.tensor,
+    BY_EXPERT: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    RANKS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """As `_rows_by_rank`, for the expert layout."""
-    if expert.shape[0] == 1:
+    if expert.shape[0] == 1 and BY_EXPERT == IN_BATCHES:
+        row = _sorted_place(chosen, first, expert, node.ranks > 0)
+        row += tl.where(node.ranks == 1, batch_start(node, expert), 0)
+    elif expert.shape[0] == 1:
         row = _sorted_place(chosen, first, expert, node.ranks > 1)
     else:
         earlier = count_experts(tl.where(tl.arange(0, chosen.shape[0])[:, None] < first, chosen, -1), EXPERTS)
         if node.ranks == 1:
-            earlier += expert_offsets(node, count_experts(chosen, EXPERTS))
+            earlier += first_rows(node, expert_offsets(node, count_experts(chosen, EXPERTS)), BY_EXPERT)
         row = place_by_expert(expert, earlier)
     sources, received = node.ranks, tl.sum((chosen >= 0).to(tl.int32))
     if node.ranks > 1:
         sources = tl.where(wait(node, COUNTS, RANKS), node.ranks, 0)
         counts, before = sum_sources(node, sources, node.rank, 0, EXPERTS, EXPERTS + RANKS)
         received = tl.sum(tl.where(owner(node, tl.arange(0, EXPERTS)) == node.rank, counts, 0))
-        row += gather_by_expert(expert_offsets(node, counts) + before, expert)
+        row += gather_by_expert(first_rows(node, expert_offsets(node, counts), BY_EXPERT) + before, expert)
     return sources, received, row
 
 
@@ -172,7 +183,7 @@ def _finish(
     if sources > 0:
         signal(node, ROWS, block, blocks, RANKS)
     if BY_EXPERT:
-        summarise_experts(node, plan, counts, 1, sizes.capacity)
+        summarise_experts(node, plan, counts, 1, sizes.capacity, BY_EXPERT)
     else:
         summarise_ranks(node, plan, rows, counts, sizes.capacity)
     if sources > 0:  # noqa: SIM102 (Triton's `and` evaluates both sides)
@@ -238,7 +249,7 @@ def ep_dispatch_direct(
     tl.store(plan.routes + index, expert, given & describes)
     tl.store(plan.routes + plan.tokens * plan.top_k + index, weight, given & describes)
     if BY_EXPERT:
-        sources, received, row = _rows_by_expert(node, chosen, first, expert, EXPERTS, RANKS)
+        sources, received, row = _rows_by_expert(node, chosen, first, expert, BY_EXPERT, EXPERTS, RANKS)
     else:
         sources, received, row = _rows_by_rank(node, chosen, first, expert, EXPERTS, RANKS)
 

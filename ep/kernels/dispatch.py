@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from ep.kernels.launch import Int32s, Int64s
+from ep.kernels.optional.batches import live_row
 from ep.kernels.overlap import admit_next, await_earlier
 from ep.kernels.plan import Plan, owner
 from ep.kernels.routes import (
@@ -188,7 +189,9 @@ def ep_dispatch_finish(
     hidden: tl.int32,
     scale_words: tl.int32,
     id_columns: tl.int32,
+    BATCHED: tl.constexpr,
     BYTES: tl.constexpr,
+    SCALE_WORD_BYTES: tl.constexpr,
     ALIGNED: tl.constexpr,
     SLOTS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -205,8 +208,11 @@ def ep_dispatch_finish(
     first = tl.where(owned, begin, last)
     while first < last:
         row = first + tl.arange(0, TOKENS)[:, None]
-        link = tl.load(links + row, row < last, other=0)
-        tl.store(result.links.to(tl.pointer_type(tl.int64)) + row, link, row < last)
+        live = row < last
+        if BATCHED:
+            row = live_row(node, summary, row)
+        link = tl.load(links + row, live, other=0)
+        tl.store(result.links.to(tl.pointer_type(tl.int64)) + row, link, live)
         slot = tl.arange(0, SLOTS)[None, :]
         cell = row.to(tl.int64) * id_columns + slot
         theirs = ((link & REMOTE) != 0) & (slot < id_columns)
@@ -218,7 +224,10 @@ def ep_dispatch_finish(
     # Rows and scales. An owned result needs each leader too; a borrowed one only the rows after it.
     while begin < last:
         leader = begin + tl.arange(0, TILE_ROWS)[:, None]
-        head = tl.load(links + leader, leader < last, other=0)
+        wanted = leader < last
+        if BATCHED:
+            leader = live_row(node, summary, leader)
+        head = tl.load(links + leader, wanted, other=0)
         start = tl.where((head & 3) == REMOTE + LEADS, tl.where(owned, leader, next_row(head)), -1)
         if tl.max(start) >= 0:
             _copy_along_chains(links, leader, start, landed.rows, result.rows, hidden, BYTES, ALIGNED, TILE_COLUMNS)
@@ -230,7 +239,7 @@ def ep_dispatch_finish(
                     landed.scales,
                     result.scales,
                     scale_words,
-                    BYTES=4,
+                    BYTES=SCALE_WORD_BYTES,
                     ALIGNED=False,
                     TILE_COLUMNS=64,
                 )

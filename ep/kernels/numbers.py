@@ -40,7 +40,7 @@ def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _e4m3(size: tl.tensor) -> tl.tensor:
+def e4m3_code(size: tl.tensor) -> tl.tensor:
     """The e4m3 codes nearest to values from 0 to just over 448; NaN's code for anything not finite."""
     wide = size.to(tl.int32, bitcast=True)
     normal = ((wide + 0x7FFFF + ((wide >> 20) & 1)) >> 20) - (120 << 3)
@@ -72,6 +72,6 @@ def quantise(value: tl.tensor, UE8M0: tl.constexpr, FP8_UNIT: tl.constexpr) -> t
         codes = tl.fma(excess, inverse * -1.0, guess).to(tl.float8e4nv).to(tl.int8, bitcast=True)
     else:
         sign = (grouped.to(tl.int32, bitcast=True) >> 24) & 0x80
-        code = _e4m3(tl.div_rn(size, tl.broadcast_to(scale, size.shape)))
+        code = e4m3_code(tl.div_rn(size, tl.broadcast_to(scale, size.shape)))
         codes = tl.where(code == 0x7F, code, code | sign).to(tl.int8)
     return tl.reshape(codes, value.shape), scale_bits

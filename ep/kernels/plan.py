@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 
 from ep.kernels.launch import INTERPRETED, Int32s
+from ep.kernels.optional.batches import IN_BATCHES, batch_start, fit_to_batches
 from ep.kernels.overlap import admit_next, await_earlier
 from ep.kernels.signals import (
     BAD_SLOT,
@@ -272,10 +273,21 @@ def expert_offsets(node: Node, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def first_rows(node: Node, offsets: tl.tensor, BY_EXPERT: tl.constexpr) -> tl.tensor:
+    """Where each expert's rows are written: at its offset, or at the start of its batch."""
+    if BY_EXPERT == IN_BATCHES:
+        expert = tl.arange(0, offsets.shape[0])
+        offsets = batch_start(node, expert - first_expert(node, owner(node, expert)))
+    return offsets
+
+
+@triton.jit
 def summarise_experts(
-    node: Node, plan: Plan, counts: tl.tensor, alignment: tl.tensor, capacity: tl.tensor
+    node: Node, plan: Plan, counts: tl.tensor, alignment: tl.tensor, capacity: tl.tensor, BY_EXPERT: tl.constexpr
 ) -> tl.tensor:
-    """The summary in the expert layout, from every expert's `counts`. It returns their offsets."""
+    """The summary in the expert layout, from every expert's `counts`. It returns their first rows."""
+    if BY_EXPERT == IN_BATCHES:
+        counts = fit_to_batches(node, owner(node, tl.arange(0, counts.shape[0])), counts)
     padded = (counts + alignment - 1) // alignment * alignment
     offset = expert_offsets(node, padded)
     local, mine, held = _local_experts(node, counts.shape[0])
@@ -285,7 +297,7 @@ def summarise_experts(
     inside = tl.minimum(offset, capacity)
     tl.store(plan.summary + 1 + local, tl.minimum(counts, capacity - inside), mine)
     tl.store(plan.summary + 1 + held + local, inside, mine)
-    return offset
+    return first_rows(node, offset, BY_EXPERT)
 
 
 @triton.jit
@@ -305,7 +317,8 @@ def _place_segment(
     starts = plan.starts + segment * (EXPERTS + RANKS)
     counts, earlier = sum_sources(node, sources, before, 0, EXPERTS, EXPERTS + RANKS)
     if BY_EXPERT:
-        tl.store(starts + tl.arange(0, EXPERTS), summarise_experts(node, plan, counts, alignment, capacity) + earlier)
+        cells = starts + tl.arange(0, EXPERTS)
+        tl.store(cells, summarise_experts(node, plan, counts, alignment, capacity, BY_EXPERT) + earlier)
     else:
         rows, rows_before = sum_sources(node, sources, before, EXPERTS, RANKS, EXPERTS + RANKS)
         tl.store(starts + EXPERTS + tl.arange(0, RANKS), rows_before)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ep.kernels.optional.batches import IN_BATCHES, batch_start
 from ep.kernels.plan import Plan, first_expert, owner
 from ep.kernels.signals import Node
 
@@ -28,8 +29,8 @@ class Destination(NamedTuple):
 class Sizes(NamedTuple):
     row_bytes: tl.int64
     scale_bytes: tl.int64
-    capacity: tl.int32  # rows of a landing area
-    result_rows: tl.int32
+    capacity: tl.int32  # the most rows that a rank may receive
+    result_rows: tl.int32  # 0 in the batched layout, whose dead rows are not marked
 
 
 class Routed(NamedTuple):
@@ -72,7 +73,10 @@ def route_slots(
 ) -> Routed:
     """Decide which slots get a row, which of those rows are sent, and how the others are chained to them."""
     rank = owner(node, expert)
-    placed = live & (expert >= 0) & (row < sizes.capacity)
+    if BY_EXPERT == IN_BATCHES:
+        placed = live & (expert >= 0) & (row < batch_start(node, expert - first_expert(node, rank) + 1))
+    else:
+        placed = live & (expert >= 0) & (row < sizes.capacity)
     leads = (chain & 1) != 0
     if BY_EXPERT:
         alone = (rank == node.rank) | (chained == 0)

@@ -11,12 +11,17 @@ import triton.language as tl
 
 from ep.kernels.launch import INTERPRETED
 from ep.kernels.numbers import GROUP, narrow, quantise, widen
+from ep.kernels.optional.block_formats import MXFP8_GROUP, NVFP4_GROUP, quantise_mxfp8, quantise_nvfp4
 
 # What dispatch does with a row: the values of the constant FORMAT.
 PLAIN = tl.constexpr(0)  # copy it
 PASS_FP8 = tl.constexpr(1)  # copy FP8 values and their scales
 MAKE_FP8 = tl.constexpr(2)  # quantise it, with FP32 scales
 MAKE_FP8_UE8M0 = tl.constexpr(3)  # quantise it, with scales that are powers of two
+PASS_MXFP8 = tl.constexpr(4)
+PASS_NVFP4 = tl.constexpr(5)  # a column is a byte, and so two values
+MAKE_MXFP8 = tl.constexpr(6)
+MAKE_NVFP4 = tl.constexpr(7)  # plus the FP32 bits of the global scale
 
 # Tokens that are read together. Twice as many no longer stay in an H100's L2 until their use.
 BURST = tl.constexpr(512)
@@ -35,6 +40,23 @@ class Tokens(NamedTuple):
     fan_out: tl.int32  # the most addresses that a token can have
     block_tokens: tl.int32
     splits: tl.int32  # blocks that share each token's columns
+
+
+@triton.constexpr_function
+def comes_quantised(code: int) -> bool:
+    return code in (PASS_FP8.value, PASS_MXFP8.value, PASS_NVFP4.value)
+
+
+@triton.constexpr_function
+def group_columns(code: int) -> int:
+    """The columns of a token, as dispatch is given it, that share a scale."""
+    if code >= MAKE_NVFP4.value:
+        return NVFP4_GROUP.value
+    if code == PASS_NVFP4.value:
+        return NVFP4_GROUP.value // 2
+    if code in (PASS_MXFP8.value, MAKE_MXFP8.value):
+        return MXFP8_GROUP.value
+    return GROUP.value
 
 
 @triton.jit
@@ -105,7 +127,7 @@ def prefetch_rows(
 @triton.jit
 def input_bytes(tokens: Tokens, DTYPE: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
     """The size of a token as dispatch is given it."""
-    return tokens.hidden * (1 if FORMAT == PASS_FP8 else DTYPE.primitive_bitwidth // 8)
+    return tokens.hidden * (1 if comes_quantised(FORMAT) else DTYPE.primitive_bitwidth // 8)
 
 
 @triton.jit
@@ -138,11 +160,12 @@ def send_rows(
     CACHE: tl.constexpr,
 ) -> None:
     """Read each of this block's tokens once, quantise it if asked, and write it to all of its targets."""
-    IN_BYTES: tl.constexpr = 1 if FORMAT == PASS_FP8 else DTYPE.primitive_bitwidth // 8
+    IN_BYTES: tl.constexpr = 1 if comes_quantised(FORMAT) else DTYPE.primitive_bitwidth // 8
     OUT_BYTES: tl.constexpr = IN_BYTES if FORMAT == PLAIN else 1
-    SCALE_BYTES: tl.constexpr = 1 if FORMAT == MAKE_FP8_UE8M0 else 4
+    SCALE_BYTES: tl.constexpr = 1 if FORMAT >= MAKE_FP8_UE8M0 else 4
+    TILE_GROUPS: tl.constexpr = TILE_COLUMNS // group_columns(FORMAT)
     hidden = row_length(tokens.hidden, ALIGNED)
-    groups = (hidden + GROUP - 1) // GROUP
+    groups = (hidden + group_columns(FORMAT) - 1) // group_columns(FORMAT)
     first, last = block_range(tokens, block)
     while first < last:
         token = first + tl.arange(0, TILE_ROWS)[:, None]
@@ -156,12 +179,20 @@ def send_rows(
                 row_pointers(source, column, IN_BYTES, ALIGNED), live & inside, 0, eviction_policy="evict_first"
             )
             if FORMAT != PLAIN:
-                group = tile * (TILE_COLUMNS // GROUP) + tl.arange(0, TILE_COLUMNS // GROUP)[None, :]
-                if FORMAT == PASS_FP8:
+                group = tile * TILE_GROUPS + tl.arange(0, TILE_GROUPS)[None, :]
+                if comes_quantised(FORMAT):
                     # The host makes the scales contiguous, so their stride is their length.
-                    scaled = group < tokens.extra_stride_bytes // 4
+                    scaled = group < tokens.extra_stride_bytes // SCALE_BYTES
                     given = tokens.extra + (token - tokens.first) * tokens.extra_stride_bytes
-                    scales = tl.load(row_pointers(given, group, 4, False), live & scaled)
+                    scales = tl.load(row_pointers(given, group, SCALE_BYTES, False), live & scaled)
+                elif FORMAT == MAKE_MXFP8:
+                    values, scales = quantise_mxfp8(widen(values, DTYPE), FP8_UNIT)
+                    scaled = group < groups
+                elif FORMAT >= MAKE_NVFP4:
+                    values, scales = quantise_nvfp4(widen(values, DTYPE), FORMAT - MAKE_NVFP4)
+                    scaled = group < groups
+                    column = tile * (TILE_COLUMNS // 2) + tl.arange(0, TILE_COLUMNS // 2)[None, :]
+                    inside = column < row_length((hidden + 1) // 2, ALIGNED)
                 else:
                     values, scales = quantise(widen(values, DTYPE), FORMAT == MAKE_FP8_UE8M0, FP8_UNIT)
                     scaled = group < groups

@@ -41,6 +41,7 @@ LATE = tl.constexpr(1 << 61)
 OFFERS = tl.constexpr(4 * 128)  # for each peer, the two offsets at which its combine rows lie
 TAKEN = tl.constexpr(6 * 128 + 2)  # for each phase, the count that this rank has taken from every peer
 FAILED = tl.constexpr(6 * 128 + 6)  # a copy of PEER_FAILURE; reading it brings TAKEN into cache
+BATCH_ROWS = tl.constexpr(6 * 128 + 7)  # in the batched layout, the rows of each batch
 PLANNED = tl.constexpr(6 * 128 + 16)  # blocks of the plan kernel that have finished counting
 HEAD_BYTES = tl.constexpr(8192)
 
@@ -51,7 +52,8 @@ PEER_FAILURE = tl.constexpr(0)
 BAD_SLOT = tl.constexpr(1)  # 1 + token * top_k + slot
 ROWS_NEEDED = tl.constexpr(2)  # rows * MAX_RANKS + rank, where they passed the capacity
 NUM_ROWS = tl.constexpr(3)
-STATUS_WORDS = 4
+OVERFULL_BATCH = tl.constexpr(4)  # as ROWS_NEEDED, for the rows of one expert
+STATUS_WORDS = 5
 
 
 class Node(NamedTuple):

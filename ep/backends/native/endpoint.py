@@ -27,7 +27,7 @@ from ep.kernels.launch import Launch
 from ep.kernels.plan import Plan
 from ep.kernels.routes import Destination, Sizes
 from ep.kernels.rows import Tokens
-from ep.kernels.signals import FAILED, HEAD_BYTES, OFFERS, ROWS, TAKEN, Node, PhaseFlags, flag_shares
+from ep.kernels.signals import BATCH_ROWS, FAILED, HEAD_BYTES, OFFERS, ROWS, TAKEN, Node, PhaseFlags, flag_shares
 from ep.transport.peer_memory import PeerMemory
 
 # With few tokens, marking the padding's ids can be most of a dispatch's work.
@@ -100,6 +100,8 @@ class Endpoint:
         geometry = self.geometry
         self.status = DeviceStatus(config, group.device, group.rank, members, geometry.segment_tokens)
         self.memory = PeerMemory(group, members, geometry.size_bytes, zeroed_bytes=HEAD_BYTES.value)
+        if geometry.batch_rows:
+            self.memory.own[: HEAD_BYTES.value].view(torch.int64)[BATCH_ROWS.value].fill_(geometry.batch_rows)
         self.spin_permit = SpinPermit(group, self.machine, has_peers=node_size > 1)
         self.id = object()
         self.dispatches = 0
@@ -176,7 +178,7 @@ class Endpoint:
         id_words = ids.itemsize // 4
         return self.kernels.plan.bind(
             blocks, self._node, plan, ids.data_ptr(), id_words, weights.data_ptr(),
-            geometry.segments, self.config.expert_alignment, geometry.capacity, tell_host,
+            geometry.segments, self.config.expert_alignment, geometry.row_limit, tell_host,
         )  # fmt: skip
 
     def allocate_result(self, handle: Handle, plan: Plan, inputs: DispatchInputs, num_rows: int | None) -> Delivery:
@@ -185,6 +187,8 @@ class Endpoint:
         turn = handle.serial % len(geometry.landings)
         landing, landed = geometry.landings[turn], self._landed[turn]
         size = geometry.capacity if num_rows is None else num_rows
+        if geometry.batch_rows:
+            size = self.local_experts * geometry.batch_rows
         handle.exact = num_rows is not None
         handle.rows = size
         handle.borrowed = inputs.borrow
@@ -221,7 +225,7 @@ class Endpoint:
             expert_offsets=records[offsets_start:] if geometry.by_expert else None,
             handle=handle,
         )
-        sizes = Sizes(kind.row_bytes, kind.scale_bytes, geometry.capacity, size)
+        sizes = Sizes(kind.row_bytes, kind.scale_bytes, geometry.row_limit, 0 if geometry.batch_rows else size)
         return Delivery(handle, plan, kind, sizes, landing, landed, result, dispatched)
 
     def scatter(
@@ -233,7 +237,7 @@ class Endpoint:
         kernel, grid = self.kernels.scatter(kind, prequantised, x.shape[0], is_aligned(kind.hidden, x))
         blocks, sms = grid.blocks, self.machine.sms or 0
         if final and blocks < sms:
-            padding_blocks = min(delivery.handle.rows * geometry.id_columns // _IDS_PER_SCATTER_BLOCK, sms)
+            padding_blocks = min(delivery.sizes.result_rows * geometry.id_columns // _IDS_PER_SCATTER_BLOCK, sms)
             blocks = max(blocks, self.machine.limit(padding_blocks))
         signals = final and self._has_peers
         by_block = signals and self._signals_by_block(blocks)
@@ -263,7 +267,7 @@ class Endpoint:
         if choice is None:
             return None
         kernel, grid = choice
-        if handle.rows * self.geometry.id_columns > _MAX_IDS_PER_DIRECT_BLOCK * grid.blocks:
+        if delivery.sizes.result_rows * self.geometry.id_columns > _MAX_IDS_PER_DIRECT_BLOCK * grid.blocks:
             return None
         if not self.spin_permit.allows(grid.blocks):
             return None
@@ -284,7 +288,7 @@ class Endpoint:
             launches.append(self.kernels.wait.bind(1, self._node, PhaseFlags(announce=False, then_wait=True)))
         if geometry.chained or handle.links is not None:
             kernel, grid = self.kernels.finish(kind, handle.rows)
-            scale_words = kind.scale_bytes // 4
+            scale_words = kind.scale_bytes // kind.scale_word_bytes
             launch = kernel.bind(
                 grid.blocks, self._node, delivery.plan.summary, delivery.landed, delivery.result,
                 kind.row_columns, scale_words, geometry.id_columns,

@@ -4,13 +4,14 @@ To add a format, define it in `ep.contract.row_format`, give it code in `ep.kern
 The backend's limits, its memory, its results and the compile check follow from that table and the definition.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from ep.contract.row_format import FP8_FP32, FP8_UE8M0, RowFormat
+from ep.contract.row_format import FP8_FP32, FP8_UE8M0, MXFP8, NVFP4, RowFormat
 from ep.kernels import rows
 
 
@@ -24,7 +25,17 @@ class KernelCodes(NamedTuple):
 KERNEL_CODES = {
     FP8_FP32: KernelCodes(quantise=rows.MAKE_FP8.value, copy=rows.PASS_FP8.value),
     FP8_UE8M0: KernelCodes(quantise=rows.MAKE_FP8_UE8M0.value, copy=rows.PASS_FP8.value),
+    MXFP8: KernelCodes(quantise=rows.MAKE_MXFP8.value, copy=rows.PASS_MXFP8.value),
+    NVFP4: KernelCodes(quantise=rows.MAKE_NVFP4.value, copy=rows.PASS_NVFP4.value),
 }
+
+
+def kernel_codes(row_format: RowFormat) -> KernelCodes:
+    """The codes of a config's format, which may have a global scale of its own."""
+    if row_format.global_scale is None:
+        return KERNEL_CODES[row_format]
+    codes = KERNEL_CODES[replace(row_format, global_scale=1.0)]
+    return codes._replace(quantise=codes.quantise + int(np.float32(row_format.global_scale).view(np.int32)))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,6 +52,7 @@ class RowKind:
     scale_dtype: torch.dtype
     scale_columns: int
     scale_bytes: int
+    scale_word_bytes: int  # the unit in which a receiver copies scales
 
 
 @cache
@@ -52,6 +64,7 @@ def row_kind(dtype: torch.dtype, hidden: int, quantisation: RowFormat | None = N
     else:
         row_dtype, row_columns = getattr(torch, quantisation.element.dtype), quantisation.element_bytes(hidden)
         scale_dtype, scale_columns = getattr(torch, quantisation.scale_dtype), quantisation.scale_columns(hidden)
+    scale_bytes = scale_columns * scale_dtype.itemsize
     return RowKind(
         dtype=dtype,
         hidden=hidden,
@@ -61,5 +74,6 @@ def row_kind(dtype: torch.dtype, hidden: int, quantisation: RowFormat | None = N
         row_bytes=row_columns * row_dtype.itemsize,
         scale_dtype=scale_dtype,
         scale_columns=scale_columns,
-        scale_bytes=scale_columns * scale_dtype.itemsize,
+        scale_bytes=scale_bytes,
+        scale_word_bytes=1 if scale_bytes % 4 else 4,
     )

@@ -35,6 +35,8 @@ class Geometry:
         self.segments = ranks // node_size  # a rank sends one segment of tokens for each node
         self.experts = expert_map.block_start((node + 1) * node_size) - expert_map.block_start(node * node_size)
         self.capacity = config.recv_capacity(ranks)
+        self.batch_rows = config.expert_capacity(ranks) if layout.batch_per_expert else 0
+        self.row_limit = min(self.capacity, config.max_recv_rows or self.capacity)  # batches have room for more
         self.dispatch_kind = row_kind(config.dtype, config.hidden, config.quantisation)
         self.combine_kind = row_kind(config.dtype, config.hidden)
 

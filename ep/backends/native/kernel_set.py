@@ -6,15 +6,21 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from ep.backends.native.formats import KERNEL_CODES, RowKind
+from ep.backends.native.formats import RowKind, kernel_codes
 from ep.backends.native.geometry import Geometry
 from ep.backends.native.tiles import SIGNAL_WARPS, TILES, Grid, Machine
 from ep.contract.config import Config
 from ep.kernels import combine, direct, dispatch, plan, signals
 from ep.kernels.launch import Variant, variant
+from ep.kernels.optional.batches import IN_BATCHES
 from ep.kernels.rows import PLAIN
 
-_TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+_TRITON_DTYPES = {
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.float32: tl.float32,
+    torch.uint8: tl.int8,
+}
 
 
 class Choice(NamedTuple):
@@ -46,7 +52,8 @@ class KernelSet:
         self._small_call_machine = machine.spinning_part() if geometry.node_size > 1 else machine
         self._device_index = device_index
         self._constants = {
-            "BY_EXPERT": geometry.by_expert,
+            "BY_EXPERT": IN_BATCHES.value if geometry.batch_rows else geometry.by_expert,
+            "BATCHED": geometry.batch_rows > 0,
             "WEIGHTED": geometry.weighted,
             "EXPERTS": geometry.expert_bins,
             "RANKS": geometry.rank_bins,
@@ -80,9 +87,9 @@ class KernelSet:
     def _format_constants(self, kind: RowKind, prequantised: bool) -> dict[str, Any]:
         # A copy depends only on the width of an element, so dtypes of one width share a variant.
         if kind.quantisation is None:
-            dtype = tl.float32 if kind.dtype.itemsize == 4 else tl.bfloat16
+            dtype = tl.bfloat16 if kind.dtype.itemsize == 2 else _TRITON_DTYPES[kind.dtype]
             return {"FORMAT": PLAIN.value, "FP8_UNIT": False, "DTYPE": dtype}
-        codes = KERNEL_CODES[kind.quantisation]
+        codes = kernel_codes(kind.quantisation)
         if prequantised:
             return {"FORMAT": codes.copy, "FP8_UNIT": False, "DTYPE": tl.bfloat16}
         return {"FORMAT": codes.quantise, "FP8_UNIT": self._machine.arch >= 89}
@@ -108,6 +115,7 @@ class KernelSet:
 
     def scatter(self, kind: RowKind, prequantised: bool, tokens: int, aligned: bool) -> Choice:
         quantises = kind.quantisation is not None and not prequantised
+        aligned = aligned and kind.row_bytes % 16 == 0
         grid = self._token_grid("scatter", kind, tokens, aligned, quantises=quantises)
         return self._choose(self.scatter_kernel, grid, kind, aligned, **self._format_constants(kind, prequantised))
 
@@ -119,7 +127,7 @@ class KernelSet:
             and geometry.experts <= direct.DIRECT_MAX_EXPERTS
             and tokens <= direct.DIRECT_MAX_TOKENS
         )
-        if geometry.chained or self._config.expert_alignment > 1 or not fits or not aligned:
+        if geometry.chained or self._config.expert_alignment > 1 or not fits or not aligned or kind.row_bytes % 16:
             return None
         grid = self._small_call_machine.direct_grid(tokens, kind.hidden, geometry.fan_out)
         if grid is None:
@@ -129,7 +137,14 @@ class KernelSet:
     def finish(self, kind: RowKind, rows: int) -> Choice:
         aligned = kind.row_columns % 16 == 0
         grid = self._machine.row_grid(rows, kind.row_columns, self._geometry.slots, aligned)
-        return self._choose(self.finish_kernel, grid, kind, aligned, BYTES=kind.row_dtype.itemsize)
+        return self._choose(
+            self.finish_kernel,
+            grid,
+            kind,
+            aligned,
+            BYTES=kind.row_dtype.itemsize,
+            SCALE_WORD_BYTES=kind.scale_word_bytes,
+        )
 
     def stage(self, kind: RowKind, rows: int, aligned: bool) -> Choice:
         grid = self._machine.row_grid(rows, kind.hidden, self._geometry.slots, aligned)
@@ -141,6 +156,7 @@ class KernelSet:
         return self._choose(self.gather_kernel, grid, kind, aligned)
 
     def pack(self, kind: RowKind, prequantised: bool, tokens: int, aligned: bool) -> Choice:
+        aligned = aligned and kind.row_bytes % 16 == 0
         grid = self._node_grid("scatter", kind, tokens, aligned)
         constants = self._format_constants(kind, prequantised)
         return self._choose(self.pack_kernel, grid, kind, aligned, SLOTS=self.node_slots, **constants)

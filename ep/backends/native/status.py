@@ -57,7 +57,7 @@ class DeviceStatus:
 
     def raise_flagged(self) -> None:
         """Raise whatever any kernel so far has flagged. Flags stay set."""
-        failure, bad_slot, needed, _ = self._words.tolist()
+        failure, bad_slot, needed, _, overfull = self._words.tolist()
         if bad_slot:
             token, slot = divmod(bad_slot - 1, self._config.top_k)
             raise InputError(
@@ -69,6 +69,12 @@ class DeviceStatus:
             raise InputError(
                 f"rank {self._members[peer]} would receive at least {rows} rows, "
                 f"but max_recv_rows is {self._config.max_recv_rows}"
+            )
+        if overfull:
+            rows, peer = divmod(overfull, _MAX_RANKS)
+            raise InputError(
+                f"an expert of rank {self._members[peer]} would receive {rows} rows, which is more than its batch "
+                "holds: that is max_tokens rows for each rank, and at most max_recv_rows"
             )
         if failure:
             self.raise_peer_failure()

@@ -7,7 +7,7 @@ import sys
 import threading
 from functools import cache
 from importlib import import_module
-from pkgutil import iter_modules
+from pkgutil import walk_packages
 from types import ModuleType
 from typing import ClassVar, NamedTuple
 
@@ -20,7 +20,7 @@ from ep.contract.group import Group
 from ep.kernels import interpreted, launch
 
 _PACKAGE = kernels.__name__
-_KERNEL_IMPORT = re.compile(rf"^from ({re.escape(_PACKAGE)}\.\w+) import", re.MULTILINE)
+_KERNEL_IMPORT = re.compile(rf"^from ({re.escape(_PACKAGE)}\.[\w.]+) import", re.MULTILINE)
 # These launch kernels and define none, so every copy uses the originals.
 _NOT_COPIED = {launch.__name__, interpreted.__name__}
 _copying = threading.Lock()
@@ -54,7 +54,7 @@ class Edit(NamedTuple):
 
 def kernel_sources() -> dict[str, str]:
     """The unchanged source of each kernel module, by the module's name."""
-    names = [module.name for module in iter_modules(kernels.__path__, prefix=f"{_PACKAGE}.")]
+    names = [module.name for module in walk_packages(kernels.__path__, prefix=f"{_PACKAGE}.") if not module.ispkg]
     return {name: inspect.getsource(import_module(name)) for name in names if name not in _NOT_COPIED}
 
 
@@ -83,7 +83,7 @@ def _load_copy(name: str, module: str, sources: dict[str, str]) -> ModuleType:
     """Run `module` from `sources`, with its imports of other kernel modules turned to their copies."""
     if module in _NOT_COPIED:
         return sys.modules[module]
-    copy_name = f"_ep_{name}_{module.rpartition('.')[2]}"
+    copy_name = f"_ep_{name}_{module.removeprefix(f'{_PACKAGE}.').replace('.', '_')}"
     if copy_name in sys.modules:
         return sys.modules[copy_name]
 

@@ -1,0 +1,1 @@
+"""The host side of the contract's optional features. A buffer builds only those that it uses."""
