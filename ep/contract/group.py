@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from ep.contract.errors import InputError, PeerError
 
@@ -20,10 +21,18 @@ class Group:
     streams = False
     """Whether the ranks are threads of one process, each with a CUDA stream on the same GPU."""
 
-    def __init__(self, process_group: dist.ProcessGroup | None = None, device: torch.device | str | None = None):
-        """Wrap `process_group` (default: the world). `device` defaults to the current GPU, or else the CPU."""
+    def __init__(
+        self, process_group: dist.ProcessGroup | DeviceMesh | None = None, device: torch.device | str | None = None
+    ) -> None:
+        """Wrap `process_group` (default: the world), or a mesh of one dimension.
+
+        `device` defaults to the mesh's kind of device, or else to the current GPU, or else to the CPU.
+        """
         if not dist.is_initialized():
             raise InputError("torch.distributed is not initialised: call init_process_group first")
+        if isinstance(process_group, DeviceMesh):
+            device = device or process_group.device_type
+            process_group = _group_of_mesh(process_group)
         self.process_group = dist.group.WORLD if process_group is None else process_group
         if not isinstance(self.process_group, dist.ProcessGroup):
             raise InputError(f"expected a torch.distributed group that holds this rank, got {process_group!r}")
@@ -34,7 +43,7 @@ class Group:
             self.device = torch.device("cuda", torch.cuda.current_device())
 
     @staticmethod
-    def of(group: "Group | dist.ProcessGroup | None") -> "Group":
+    def of(group: "GroupLike") -> "Group":
         """`group` itself, or the torch group wrapped."""
         return group if isinstance(group, Group) else Group(group)
 
@@ -59,3 +68,18 @@ class Group:
         the device, and would then deadlock against a kernel that is waiting for this rank.
         """
         yield
+
+
+GroupLike = Group | dist.ProcessGroup | DeviceMesh | None
+
+
+def _group_of_mesh(mesh: DeviceMesh) -> dist.ProcessGroup:
+    if mesh.ndim != 1:
+        names = mesh.mesh_dim_names
+        raise InputError(
+            f"the mesh has {mesh.ndim} dimensions{f' {names}' if names else ''}: give the one that the experts are"
+            f" split over, as in {'mesh[NAME]' if names else 'mesh.get_group(1)'}"
+        )
+    if mesh.get_coordinate() is None:
+        raise InputError(f"rank {dist.get_rank()} is not in the mesh")
+    return mesh.get_group()

@@ -3,13 +3,13 @@
 from typing import Any, ClassVar, Self
 
 import torch
-import torch.distributed as dist
 
 from ep.backends.native.calls import CombineCall, DispatchCall
 from ep.backends.native.endpoint import Endpoint
 from ep.backends.native.formats import KERNEL_CODES
 from ep.backends.native.geometry import Geometry
 from ep.backends.native.handle import Handle
+from ep.backends.native.interop.ranges import profiler_range
 from ep.backends.native.kernel_set import KernelSet
 from ep.backends.native.many_nodes import ManyNodes
 from ep.backends.native.one_node import OneNode
@@ -18,7 +18,7 @@ from ep.backends.native.tiles import Machine
 from ep.contract.config import Config
 from ep.contract.dispatched import Dispatched
 from ep.contract.errors import InputError, StateError, UnavailableError, UnsupportedError
-from ep.contract.group import Group
+from ep.contract.group import Group, GroupLike
 from ep.contract.limits import PLACEMENTS, Limits
 from ep.contract.validation import agree_on_config
 from ep.contract.wire import Direction, Wire, native_wire
@@ -70,8 +70,13 @@ class Buffer:
     )
     _kernel_set: ClassVar[type[KernelSet]] = KernelSet
 
-    def __init__(self, group: Group | dist.ProcessGroup | None, config: Config) -> None:
+    def __init__(self, group: GroupLike, config: Config) -> None:
         """Collective: every rank of `group` builds its buffer at the same point, with the same config."""
+        # Models are often built with another default device, such as "meta". The buffer's memory is always real.
+        with torch.device("cpu"):
+            self._build(group, config)
+
+    def _build(self, group: GroupLike, config: Config) -> None:
         self.group = group = Group.of(group)
         self.config = config
         agree_on_config(group, config)
@@ -99,9 +104,10 @@ class Buffer:
         self, x: Tensor, topk_ids: Tensor | None = None, topk_weights: Tensor | None = None, **options: Any
     ) -> Dispatched:
         """Send each token to its experts' ranks. Options: exact, scales, handle, running_counts."""
-        call = DispatchCall(self._session, x, topk_ids, topk_weights, None, **options)
-        call.send(split=False)
-        return call.receive()
+        with profiler_range("ep.dispatch"):
+            call = DispatchCall(self._session, x, topk_ids, topk_weights, None, **options)
+            call.send(split=False)
+            return call.receive()
 
     def start_dispatch(
         self,
@@ -113,21 +119,24 @@ class Buffer:
         **options: Any,
     ) -> Pending[Dispatched]:
         """Send now and receive at `wait()`; or, with `stream`, do both on that stream."""
-        call = DispatchCall(self._session, x, topk_ids, topk_weights, stream, **options)
-        return self._session.start(call, stream)
+        with profiler_range("ep.start_dispatch"):
+            call = DispatchCall(self._session, x, topk_ids, topk_weights, stream, **options)
+            return self._session.start(call, stream)
 
     def combine(self, y: Tensor, handle: Handle, **options: Any) -> Tensor:
         """Bring the experts' rows back, and sum them for each token. Options: weighted, bias."""
-        call = CombineCall(self._session, y, handle, None, **options)
-        call.send(split=False)
-        return call.receive()
+        with profiler_range("ep.combine"):
+            call = CombineCall(self._session, y, handle, None, **options)
+            call.send(split=False)
+            return call.receive()
 
     def start_combine(
         self, y: Tensor, handle: Handle, *, stream: torch.cuda.Stream | None = None, **options: Any
     ) -> Pending[Tensor]:
         """Offer `y` now and sum at `wait()`; or, with `stream`, do both on that stream."""
-        call = CombineCall(self._session, y, handle, stream, **options)
-        return self._session.start(call, stream)
+        with profiler_range("ep.start_combine"):
+            call = CombineCall(self._session, y, handle, stream, **options)
+            return self._session.start(call, stream)
 
     def combine_buffer(self, handle: Handle) -> Tensor:
         """A tensor shaped like `y` that combine reads in place. All handles share it, until the next combine ends."""

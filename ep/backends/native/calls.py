@@ -9,6 +9,7 @@ import torch
 
 from ep.backends.native.gradients import track_combine, track_dispatch
 from ep.backends.native.handle import Handle
+from ep.backends.native.interop.casts import autocast_rows, float32_weights
 from ep.backends.native.session import Session, dense_rows
 from ep.backends.native.transfer import CombineInputs, DispatchInputs, Transfer
 from ep.contract.dispatched import Dispatched
@@ -39,7 +40,7 @@ class DispatchCall:
     ) -> None:
         session.require_open()
         self._session = session
-        self._x = x
+        self._x = x = autocast_rows(x, session.config.dtype)
         self._scales = scales
         self._handle = handle
         self._running_counts = running_counts
@@ -49,7 +50,7 @@ class DispatchCall:
             self._exact = bool(exact) and session.config.mode == "throughput"
         try:
             _check_options(session, stream, unknown)
-            self._check_tensors(topk_ids, topk_weights)
+            self._check_tensors(topk_ids, float32_weights(topk_weights))
         except Error as error:
             session.refuse(error)
             raise
@@ -133,9 +134,9 @@ class CombineCall:
         **unknown: Any,
     ) -> None:
         self._session = session
-        self._y = y
+        self._y = y = autocast_rows(y, session.config.dtype)
         self._handle = handle
-        self._bias = bias
+        self._bias = bias = autocast_rows(bias, session.config.dtype)
         self._weighted = bool(weighted) and session.exchange.endpoint.geometry.weighted
         try:
             _check_options(session, stream, unknown)

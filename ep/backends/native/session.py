@@ -10,6 +10,7 @@ import triton
 
 from ep.backends.native.formats import row_kind
 from ep.backends.native.handle import Handle
+from ep.backends.native.interop.ranges import profiler_range
 from ep.backends.native.many_nodes import ManyNodes
 from ep.backends.native.one_node import OneNode
 from ep.backends.native.transfer import CombineInputs, DispatchInputs, Result_co, Transfer
@@ -41,7 +42,8 @@ class Pending(Generic[Result]):
         """The result, ready for work on the current stream. On a GPU this does not block the host."""
         if self._unfinished is not None:
             session, call = self._unfinished
-            self._result = session.finish(call)
+            with profiler_range("ep.wait"):
+                self._result = session.finish(call)
             self._unfinished = None  # lets the call's inputs go
         return self._result
 

@@ -1,0 +1,1 @@
+"""What a model expects of a torch operation: autocast, profiler ranges and torch.compile."""
