@@ -21,10 +21,10 @@ BUILT_IN = {
     "native": "ep.backends.native:Buffer",
     "reference": "ep.backends.reference:Reference",
     "allgather": "ep.backends.allgather:AllGather",
-    "deepep": "ep.backends.deepep:DeepEP",
-    "deepep-v1": "ep.backends.deepep_v1:DeepEPV1",
-    "deepep-v1-latency": "ep.backends.deepep_v1:DeepEPV1Latency",
-    "flashinfer": "ep.backends.flashinfer:FlashInfer",
+    "deepep": "ep.backends.libraries.deepep:DeepEP",
+    "deepep-v1": "ep.backends.libraries.deepep_v1:DeepEPV1",
+    "deepep-v1-latency": "ep.backends.libraries.deepep_v1:DeepEPV1Latency",
+    "flashinfer": "ep.backends.libraries.flashinfer:FlashInfer",
 }
 _FORMS = "package.module:Class or path/to/file.py:Class"
 _loading = threading.RLock()  # stream ranks are threads, and must not see a half-run file

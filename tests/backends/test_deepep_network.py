@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import ep
-from ep.backends import adapting, deepep
+from ep.backends import adapting
+from ep.backends.libraries import deepep
 
 CONFIG = ep.Config(num_experts=16, top_k=2, hidden=256, max_tokens=4)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ep
-from ep.backends import deepep_v1
+from ep.backends.libraries import deepep_v1
 from ep.backends.reference import Reference
 from ep.checks.case import Case, Round
 from ep.checks.on_rank.scripts import run_case
