@@ -76,7 +76,9 @@ class Library:
             return "it needs a CUDA GPU, and torch sees none"
         major, _ = torch.cuda.get_device_capability()
         if major < self.least_capability:
-            return f"it needs a GPU of compute capability {self.least_capability}.0 or later, and this one has {major}.x"
+            return (
+                f"it needs a GPU of compute capability {self.least_capability}.0 or later, and this one has {major}.x"
+            )
         return None
 
 
@@ -96,5 +98,3 @@ def _module_if_present(name: str) -> ModuleType | None:
         if error.name and f"{name}.".startswith(f"{error.name}."):
             return None
         raise  # the module is there, and lacks something that it needs
-
-
