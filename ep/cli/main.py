@@ -1,5 +1,7 @@
 """The entry point: picks the command, and turns errors into messages and exit statuses."""
 
+import atexit
+import gc
 import io
 import sys
 from collections.abc import Callable
@@ -69,6 +71,7 @@ def _without_early_exit(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # collecting torch's objects on the way out takes most of a second
     # Only the chosen command is imported, so that the light ones start fast.
     chosen = tuple(name for name in sys.argv[1:2] if name in COMMANDS)
     if isinstance(sys.stdout, io.TextIOWrapper):

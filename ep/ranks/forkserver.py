@@ -28,12 +28,14 @@ def main(descriptor: int, folder: str) -> None:
     workers: list[int] = []
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
+        gc.disable()  # the imports make no garbage, and looking for some is a tenth of their time
         import_module("ep.ranks.worker")
         with suppress(ImportError, AttributeError):
             import_module("triton.language")
             if os.environ.get("TRITON_INTERPRET") != "1":
                 import_module("triton.runtime.cache").triton_key()  # hashes the compiler, for every worker at once
         gc.freeze()  # the collector would otherwise copy every page of torch's objects into each worker
+        gc.enable()
         while True:
             message, descriptors, _, _ = socket.recv_fds(control, 1 << 16, MAX_RANKS)
             if not message:

@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -42,18 +40,6 @@ class Hangs(Reference):
 class Nothing(Reference):
     limits = replace(Reference.limits, rank_counts=(7,))
 """
-
-
-@pytest.fixture
-def run(tmp_path):
-    (tmp_path / "mine.py").write_text(BACKENDS)
-    (tmp_path / "pyproject.toml").write_text('[tool.ep]\nplacement = "cpu"\nranks = 2\n')
-
-    def run(line):
-        command = [sys.executable, "-m", *line.split()]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-
-    return run
 
 
 def test_a_failure_is_shrunk_saved_replayed_and_run_first(run, tmp_path):

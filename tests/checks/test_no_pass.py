@@ -55,18 +55,6 @@ class ExitsLater(Reference):
 """
 
 
-@pytest.fixture
-def run(tmp_path):
-    (tmp_path / "mine.py").write_text(BACKENDS)
-    (tmp_path / "pyproject.toml").write_text('[tool.ep]\nplacement = "cpu"\nranks = 2\n')
-
-    def run(line):
-        command = [sys.executable, "-m", *line.split()]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-
-    return run
-
-
 def test_a_failure_outlasts_bad_bytes_an_unsaved_case_and_a_lost_device(run, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/cases").touch()
