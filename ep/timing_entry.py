@@ -10,6 +10,8 @@ be added freely. Any other change needs a new version, and this end must go on a
 `describe` takes `backend`, and answers with:
     found       false if this commit has no backend of that name; nothing else follows then
     placements  where it runs
+    rank_counts the numbers of ranks that it supports, or null for any; absent in older commits
+    profiles    true if this commit answers `profile`; absent in older commits
     cases       the names of all cases that this commit has
     file        the file that defines it
     files       the file of every module that is loaded once it has been imported
@@ -19,7 +21,9 @@ be added freely. Any other change needs a new version, and this end must go on a
     module      that file's entry in `modules` for the backend, or null
     skipped     for each case outside the backend's limits, the reason
 
-Both may take `workloads`, a list of the user's own: each is the fields of a TimedWorkload that are not at their
+`profile` takes the same with one case, and `folder`. It leaves the case's traces there, and answers with nothing.
+
+All may take `workloads`, a list of the user's own: each is the fields of a TimedWorkload that are not at their
 defaults. Their cases then count as this commit's, except where it does not know one of the fields or of their values.
 
 A request that cannot be served is answered with `error`, a message, and `status`, an exit status.

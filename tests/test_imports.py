@@ -49,6 +49,8 @@ LAYERS = [
     "ep.perf.history",
     "ep.perf.measure",
     "ep.perf.sides",
+    "ep.perf.cause",
+    "ep.perf.bisect",
     "ep.perf",
     "ep.timing_entry",
     "ep.coverage",

@@ -19,6 +19,7 @@ class CheckResult:
     message: str = ""  # the failure, or why the check was skipped
     detail: str = ""  # a traceback or a stack
     cause: str = ""  # the failure without its case; reports show the checks that share one together
+    failure_kind: str = ""  # of a failed case: wrong, exception, crash or hang
     case_file: Path | None = None
     cases: int = 0
     refused: int = 0  # of those cases

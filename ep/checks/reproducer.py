@@ -155,6 +155,7 @@ def record_failure(outcome: CheckResult, reproducer: Reproducer, settings: Setti
     outcome.state = "failed"
     outcome.message = "\n".join(lines)
     outcome.detail = reproducer.failure.detail
+    outcome.failure_kind = reproducer.failure.kind
     outcome.cause = reproducer.failure.raised or reproducer.failure.message
 
 

@@ -25,6 +25,7 @@ _MODULES = {
     "import": "ep.cli.perf.import_command",
     "baseline": "ep.cli.perf.baseline",
     "gate": "ep.cli.perf.gate",
+    "bisect": "ep.cli.perf.bisect",
     "calibrate": "ep.cli.perf.calibrate",
     "history": "ep.cli.perf.history",
     "doctor": "ep.cli.doctor",

@@ -23,7 +23,7 @@ from ep.cli.suite_run import Suite, clear_reports
 from ep.contract.errors import Status
 from ep.contract.runner_key import parse_runner_key
 from ep.coverage.settings import suite_settings
-from ep.perf.sides.worktrees import BuildError, Side, prepared_sides, resolve
+from ep.perf.sides.worktrees import BuildError, build_side, prepared_sides, resolve
 from ep.workloads.cases import LAUNCHES
 from ep.workloads.extra_cases import select_any
 from ep.workloads.own import read_workloads, timed_workloads
@@ -95,16 +95,16 @@ def command(
 
 def _start_again_built(suite: Suite, build: str | None) -> int:
     """Build the sides, then run this command in the candidate's environment, so that the checks load it too."""
-    signal.signal(signal.SIGTERM, _stop)
+    signal.signal(signal.SIGTERM, stop_on_signal)
     with prepared_sides(suite.base_commit, will_build=bool(build)) as sides:
         try:
-            _prepare("candidate", sides.candidate, build)
+            build_side("candidate", sides.candidate, build, say)
         except BuildError as error:
             return suite.stop("build", Status.FAILED, str(error))
         base_trouble = ""
         try:
             if sides.base:
-                _prepare("base", sides.base, build)
+                build_side("base", sides.base, build, say)
         except BuildError as error:
             base_trouble = str(error)  # a change that mends the build must be able to pass
         # An environment holds no NUL, and only so much.
@@ -112,23 +112,12 @@ def _start_again_built(suite: Suite, build: str | None) -> int:
         return _run_again(sides.candidate.python, sides.candidate.variables() | sides.trees.variables() | trouble)
 
 
-def _prepare(name: str, side: Side, build: str | None) -> None:
-    for submodule in side.empty_submodules:
-        problem = f"the {name}'s submodule {submodule.path.relative_to(side.tree)} is empty: {submodule.reason}"
-        if not submodule.is_empty_in_checkout:
-            raise BuildError(problem)
-        say(f"Warning: {problem}")
-    if build:
-        say(f"building the {name}")
-        side.build(build)
-
-
 def _run_again(python: Path, variables: dict[str, str]) -> int:
     process = subprocess.Popen([python, "-m", "ep", *sys.argv[1:]], env=variables)
 
     def pass_on(number: int, _frame: object) -> None:
         process.send_signal(number)
-        signal.signal(signal.SIGALRM, _stop)
+        signal.signal(signal.SIGALRM, stop_on_signal)
         signal.alarm(_LAST_REPORT_S)
 
     signal.signal(signal.SIGTERM, pass_on)
@@ -138,7 +127,7 @@ def _run_again(python: Path, variables: dict[str, str]) -> int:
     return status if status >= 0 else Status.UNJUDGED
 
 
-def _stop(_number: int, _frame: object) -> NoReturn:
+def stop_on_signal(_number: int, _frame: object) -> NoReturn:
     """Leave by an exception, so that the builds are ended and the worktrees removed before this process has gone."""
     say("ep: stopped by a signal")
     sys.exit(Status.UNJUDGED)

@@ -37,11 +37,22 @@ from ep.workloads.extra_cases import with_extras
 if TYPE_CHECKING:
     from ep.checks.outcome import Report
     from ep.coverage.review import Review
+    from ep.perf.cause.collect import CaseProfile
     from ep.perf.gated_run import GatedRun
     from ep.perf.results import Key
     from ep.runner import Diagnosis
 
-_FILES = ("summary.md", "junit.xml", "results.json", "base.json", "checks.json", "gate.json", "coverage.json")
+_FILES = (
+    "summary.md",
+    "junit.xml",
+    "results.json",
+    "base.json",
+    "checks.json",
+    "gate.json",
+    "coverage.json",
+    "profiles.json",
+)
+_TRACES = "profiles"
 _WORDS = {Status.PASSED: "PASSED", Status.FAILED: "FAILED", Status.USAGE: "NOT RUN", Status.UNJUDGED: "NOT JUDGED"}
 
 
@@ -88,6 +99,9 @@ class Suite:
 
     def clear_out(self) -> None:
         self._out.clear(*_FILES)
+        for trace in (self.settings.out / _TRACES).glob("*/*/*.json.gz"):
+            with suppress(OSError):
+                trace.unlink()
 
     def run(self) -> int:
         self.clear_out()
@@ -207,6 +221,7 @@ class Suite:
             launches=self.launches,
             nightly=settings.tier == "nightly",
             sick=diagnosis.sick,
+            traces=settings.out / _TRACES,
         )
         if self._review:
             run.verdict = self._compare_timed(self._review, run, stored, set(candidate.skipped))
@@ -216,6 +231,8 @@ class Suite:
         say_skipped(candidate.skipped)
         typer.echo(render_terminal(run.verdict, paths), err=self.as_json)
         self._document["gate"] = verdict_json(run.verdict, paths)
+        if run.profiles:
+            self._report_profiles(run.profiles)
         with self._out.writing("results.json") as path:
             write_results(run.results, path)
         if run.base:
@@ -223,6 +240,17 @@ class Suite:
                 write_results(run.base, path)
         untimed = list(unexcused_workloads(candidate, settings).values())
         return self._finish(*self._judge_timing(run, untimed), run.verdict)
+
+    def _report_profiles(self, profiles: list["CaseProfile"]) -> None:
+        from ep.perf.cause.collect import profiles_json
+        from ep.report.cause.profiles import profiles_markdown, render_profiles
+
+        typer.echo(f"{render_profiles(profiles)}\n", err=self.as_json)
+        self._markdown.append(profiles_markdown(profiles))
+        self._document["profiles"] = profiles_json(profiles)
+        # Not through OutFolder, whose trouble would end a provisional run's pass.
+        with suppress(OSError):
+            write_atomic(self.settings.out / "profiles.json", json.dumps(self._document["profiles"], indent=2) + "\n")
 
     def _compare_timed(self, review: "Review", run: "GatedRun", stored: Stored, skipped: set["Key"]) -> Verdict:
         """Add the timing's narrowings to the review, and return the gate's verdict on the rest."""

@@ -2,7 +2,9 @@
 
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from ep.perf.cause.collect import CaseProfile, profile_cases, worst_cases
 from ep.perf.gate.judge import settle
 from ep.perf.gate.references import Stored
 from ep.perf.gate.verdict import Verdict
@@ -20,6 +22,7 @@ class GatedRun:
     base: Results | None
     base_failures: list[Failure] = field(default_factory=list)
     """Cases that the base has, but gave no time for. A backend or case that it lacks is not among them."""
+    profiles: list[CaseProfile] = field(default_factory=list)
 
 
 def run_gated(
@@ -30,7 +33,9 @@ def run_gated(
     launches: int = LAUNCHES,
     nightly: bool = False,
     sick: list[str] | None = None,
+    traces: Path | None = None,
 ) -> GatedRun:
+    """With the folder `traces`, the worst regressions are profiled once the verdict stands."""
     sides = [candidate] if base is None else [candidate, base]
 
     def measure(keys: list[Key] | None) -> tuple[Results, Results | None]:
@@ -49,7 +54,8 @@ def run_gated(
         results, base_results = measure(None)
         deadline = time.monotonic() + REMEASURE_S
         verdict, results, base_results = settle(results, stored, base_results, measure_again, nightly=nightly)
-        return GatedRun(verdict, results, base_results, base_results.failures if base_results else [])
+        profiles = profile_cases(worst_cases(verdict), candidate, base, traces) if traces else []
+        return GatedRun(verdict, results, base_results, base_results.failures if base_results else [], profiles)
     finally:
         for side in sides:
             side.close()

@@ -55,6 +55,14 @@ def backend_option(name: str) -> str:
     return f"{os.path.relpath(root / where)}:{class_name}"
 
 
+def path_from_here(backend: str, checkout: Path) -> str:
+    """A backend in a file of the checkout, named so that each worktree finds its own copy."""
+    parts = split_file_backend(backend)
+    if parts is None or not parts[0].is_relative_to(checkout):
+        return backend
+    return f"{os.path.relpath(parts[0])}:{parts[1]}"
+
+
 def file_name(name: str) -> str:
     """A backend may be called path/to/file.py:Class, and no name may lead out of the folder."""
     quoted = quote(name, safe="+=,@")

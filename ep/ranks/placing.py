@@ -49,6 +49,11 @@ def resolve_settings(settings: Settings) -> Settings:
     """Load the backend, and fill in the placement and the rank count for this machine or job."""
     with _loading(settings.backend):
         limits = require_available(settings.backend).limits
+    return resolve_with(settings, limits)
+
+
+def resolve_with(settings: Settings, limits: "Limits") -> Settings:
+    """As `resolve_settings`, for a backend that is not loaded here."""
     job = current_job()
     allocation = Allocation(job.on_each_process(own_view) if job else [own_view()])
     placed = place(settings, limits, allocation, nodes_as_ranks=bool(job and job.nodes_as_ranks))

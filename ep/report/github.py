@@ -35,10 +35,10 @@ def render_markdown(verdict: Verdict, paths: Paths = DEFAULT_PATHS, limit: int =
     blocks = [f"### {first}", *rest[:_MAX_NOTES]]
     worst = worst_case(verdict)
     if worst and worst.outcome == Outcome.FAILED:
-        blocks.append(_fenced("\n".join(excerpt(worst.reason))))
+        blocks.append(fenced("\n".join(excerpt(worst.reason))))
     for label, command in commands(verdict, paths).items():
         if len(command) <= _MAX_COMMAND:
-            blocks.append(f"{label}:\n\n{_fenced(command)}")
+            blocks.append(f"{label}:\n\n{fenced(command)}")
         else:
             blocks.append(f"{label}: the command is in the job's log.")
     blocks += [f"> **Warning:** {escape_markdown(text[:_MAX_LINE])}" for text in verdict.warnings[:_MAX_NOTES]]
@@ -104,7 +104,7 @@ def _row(cells: list[str]) -> str:
     return f"| {' | '.join(map(escape_markdown, cells))} |\n"
 
 
-def _fenced(text: str) -> str:
+def fenced(text: str) -> str:
     longest_run = max(map(len, re.findall("`+", text)), default=0)
     fence = "`" * max(3, longest_run + 1)
     return f"{fence}\n{text}\n{fence}"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 from ep.backends import load
 from ep.backends.precompile import Call, precompiling
@@ -20,6 +21,7 @@ from ep.settings import Settings
 from ep.workloads.cases import REHEARSAL, TimedWorkload, narrow
 
 WORKLOAD_TIMEOUT_S = 600.0  # a library may compile its kernels for each shape
+PROFILE_TIMEOUT_S = 120.0  # the timed launches have compiled them
 MOST_FAILURES = 3  # in a row: the backend is then taken to be broken, and its other cases are not tried
 _MOST_CPU_VALUES = 2**21  # that a rank sends in a user's workload
 
@@ -133,6 +135,17 @@ class Bench:
                 self.progress(f"the other cases of {name} were not timed: {error}")
         self._failed |= {failure.key for failure in results.failures}
         return results
+
+    def profile(self, key: Key, folder: Path) -> None:
+        """Run one case under the profiler in fresh ranks, and leave its traces in `folder`."""
+        name, case = key
+        setup, (workload,) = self.setups[name], narrow(self.workloads, {case})
+        arguments = self._backend_for(name), asdict(workload), setup.ranks_per_node, str(folder)
+        ranks = self._ranks_for(setup)
+        try:
+            ranks.run(time_workload, *arguments, timeout_s=PROFILE_TIMEOUT_S)
+        finally:
+            ranks.stop()
 
     def _time_cases(self, name: str, cases: list[str], results: Results) -> None:
         """Add one launch of these cases to `results`."""

@@ -17,6 +17,7 @@ from ep.perf.measure.floor import CopyRates, measure_rates
 from ep.perf.measure.links import domain_size, traffic_on_links
 from ep.perf.measure.loaded_code import identify
 from ep.perf.measure.nccl_log import nccl_transports, start_nccl_log
+from ep.perf.measure.profiling.recording import record_case
 from ep.perf.measure.stopwatch import Stopwatch
 from ep.perf.measure.timing import TimedCalls, time_operations
 from ep.perf.results import Measurement
@@ -42,8 +43,13 @@ class _Kept:
     ids_drawn_for: tuple[object, ...] = ()
 
 
-def time_workload(group: Group, name: str, fields: dict[str, Any], ranks_per_node: int | None) -> dict[str, Any]:
-    """Time backend `name` on the TimedWorkload with these fields. Only rank 0 has an answer."""
+def time_workload(
+    group: Group, name: str, fields: dict[str, Any], ranks_per_node: int | None, traces: str | None = None
+) -> dict[str, Any]:
+    """Time backend `name` on the TimedWorkload with these fields. Only rank 0 has an answer.
+
+    With the folder `traces`, its one operation is profiled instead, and there are no times.
+    """
     backend_class = backends.require_available(name)
     workload = shaped_for(backend_class.limits, TimedWorkload.from_fields(fields), group.size)
     kept: _Kept = state(group).setdefault("timing", _Kept())
@@ -63,14 +69,14 @@ def time_workload(group: Group, name: str, fields: dict[str, Any], ranks_per_nod
             kept.nccl_log = start_nccl_log()
     watch = kept.stopwatch
     only_on_host = all(operation in HOST for operation in workload.operations)
-    has_floor = workload.name != REHEARSAL.name and not only_on_host
+    has_floor = workload.name != REHEARSAL.name and not only_on_host and traces is None
     if kept.rates is None and on_gpu and has_floor:
         phase("measuring the floor")
         kept.rates = measure_rates(watch, domain_size(domains))
 
     phase("building the backend")
     with closing(BuiltBackend(backend_class(group, chosen.config))) as backend:
-        times_us = time_operations(TimedCalls(watch, backend, chosen, ids), list(workload.operations))
+        times_us = _time_or_profile(TimedCalls(watch, backend, chosen, ids), list(workload.operations), traces)
         facts = backend.describe()
         wires = {direction: backend.describe_wire(direction, chosen.exact) for direction in _DIRECTIONS}
         watch.settle()
@@ -101,6 +107,13 @@ def time_workload(group: Group, name: str, fields: dict[str, Any], ranks_per_nod
     if chosen.combines:
         answer["skipped"] = _NO_ROUND_TRIP  # the only reason left for a case to have no measurement
     return answer
+
+
+def _time_or_profile(calls: TimedCalls, operations: list[str], traces: str | None) -> dict[str, float]:
+    if traces is None:
+        return time_operations(calls, operations)
+    record_case(calls, operations[0], time_operations, traces)
+    return {}
 
 
 def _expert_ids(group: Group, kept: _Kept, workload: Workload, node_size: int) -> RankIds:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ep.contract.errors import Error, Status, UnavailableError
-from ep.perf.sides import release_server
+from ep.perf.sides import old_profiler, release_server
 from ep.ranks import prints
 from ep.ranks.job import current_job
 from ep.ranks.launchers import LaunchEnv, find_launch_env
@@ -39,13 +39,16 @@ class SideError(Error):
 
 
 class SideClient:
-    """A side's own ep, started by the command `python` in every process of the job."""
+    """A side's own ep, started by the command `python` in every process of the job.
 
-    def __init__(self, python: str) -> None:
+    With `old_traces`, it is an ep that cannot profile, and is made to leave each launch's traces in that folder.
+    """
+
+    def __init__(self, python: str, old_traces: Path | None = None) -> None:
         self._name = secrets.token_hex(8)
         job = current_job()
         try:
-            _everywhere(_start_server, self._name, python, bool(job and job.nodes_as_ranks))
+            everywhere(_start_server, self._name, python, old_traces, bool(job and job.nodes_as_ranks))
         except Error:
             self.close()
             raise
@@ -60,18 +63,18 @@ class SideClient:
         # The first process's server gives the others their order to end.
         _stop_server(self._name)
         with suppress(Error):
-            _everywhere(_stop_server, self._name)
+            everywhere(_stop_server, self._name)
 
 
 class _Server:
-    def __init__(self, python: str, variables: dict[str, str]) -> None:
+    def __init__(self, python: str, old_traces: Path | None, variables: dict[str, str]) -> None:
         self._connection, theirs = socket.socketpair()
         self._connection.settimeout(_POLL_S)
         # Two opens, so that reading does not move the place at which the server writes.
         with theirs, tempfile.NamedTemporaryFile("ab", prefix="ep-side-") as output:
             self._printed = Path(output.name).open("rb")  # noqa: SIM115 (closed by stop)
             self._process = subprocess.Popen(
-                [python, *_entry_arguments(python), str(theirs.fileno())],
+                [python, *_entry_arguments(python, old_traces), str(theirs.fileno())],
                 env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -113,26 +116,34 @@ class _Server:
             prints.relay(self._printed)
 
 
-def _entry_arguments(python: str) -> list[str]:
+def _entry_arguments(python: str, old_traces: Path | None) -> list[str]:
+    if old_traces:
+        return ["-P", str(old_profiler.SCRIPT), str(old_traces)]
     probe = subprocess.run([python, "-c", _HAS_ENTRY], capture_output=True, timeout=_PROBE_TIMEOUT_S, check=False)
     if probe.returncode == _NO_ENTRY_STATUS:
         return ["-P", str(release_server.SCRIPT)]
     return ["-m", "ep.timing_entry"]
 
 
-def _everywhere(fn: Callable[..., None], *arguments: Any) -> None:
+def everywhere(fn: Callable[..., None], *arguments: Any) -> None:
+    """Call `fn` in every process of the job, or just here."""
     if job := current_job():
         job.on_each_process(fn, *arguments)
     else:
         fn(*arguments)
 
 
-def _start_server(name: str, python: str, nodes_as_ranks: bool) -> None:
+def variables_for_side(attempt: str, nodes_as_ranks: bool) -> dict[str, str]:
+    """The environment of a side's ep. Those that this job's processes start with the same `attempt` form a job."""
     variables = dict(os.environ)
     if launch_env := find_launch_env(os.environ, nodes_as_ranks):
-        variables |= _torchrun_variables(launch_env, attempt=name)
+        variables |= _torchrun_variables(launch_env, attempt)
+    return variables
+
+
+def _start_server(name: str, python: str, old_traces: Path | None, nodes_as_ranks: bool) -> None:
     try:
-        _servers[name] = _Server(python, variables)
+        _servers[name] = _Server(python, old_traces, variables_for_side(name, nodes_as_ranks))
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UnavailableError(f"{python} did not start: {error}") from None
 

@@ -22,7 +22,6 @@ from ep.contract.errors import InputError
 from ep.git import git, succeeds
 from ep.location import IMPORT_ROOT
 
-SIDE_NAMES = ("candidate", "base")
 _MARK = "EP_SIDES_FOLDER"  # in the environment of all that is started for a folder, in whichever session it runs
 _PREFIX = "ep-sides-"
 _GRACE_S = 3.0  # for fork servers to remove their own files
@@ -31,7 +30,7 @@ _KILL_ROUNDS = 10  # a build may start processes while others are being killed
 
 @contextmanager
 def tended_folder(checkout: Path) -> Iterator[Path]:
-    """Processes that are started in the block end with it. Worktrees in the folder are named from SIDE_NAMES."""
+    """Processes that are started in the block end with it. So do the worktrees that lie directly in the folder."""
     _sweep(checkout)
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
     with _lock_path(folder).open("w") as lock:
@@ -64,21 +63,28 @@ def _lock_path(folder: Path) -> Path:
 
 
 def _sweep(checkout: Path) -> None:
-    with suppress(InputError):
+    for folder in {tree.parent for tree in _worktrees(checkout)}:
+        if folder.name.startswith(_PREFIX):
+            with suppress(OSError), _lock_path(folder).open("r+") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails while its owner lives
+                _clean_up(checkout, folder)
+
+
+def _worktrees(checkout: Path) -> list[Path]:
+    """None outside a repository."""
+    try:
         lines = git(checkout, "worktree", "list", "--porcelain").splitlines()
-        folders = {Path(line.removeprefix("worktree ")).parent for line in lines if line.startswith("worktree ")}
-        for folder in folders:
-            if folder.name.startswith(_PREFIX):
-                with suppress(OSError), _lock_path(folder).open("r+") as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails while its owner lives
-                    _clean_up(checkout, folder)
+    except InputError:
+        return []
+    return [Path(line.removeprefix("worktree ")) for line in lines if line.startswith("worktree ")]
 
 
 def _clean_up(checkout: Path, folder: Path) -> None:
     _end_processes(folder)
     shutil.rmtree(folder, ignore_errors=True)
-    for name in SIDE_NAMES:
-        succeeds(checkout, "worktree", "remove", "--force", "--force", folder / name)
+    for tree in _worktrees(checkout):
+        if tree.parent == folder:
+            succeeds(checkout, "worktree", "remove", "--force", "--force", tree)
 
 
 def _end_processes(folder: Path) -> None:

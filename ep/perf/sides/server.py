@@ -5,6 +5,7 @@ import socket
 import sys
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -42,7 +43,7 @@ def _serve(connection: socket.socket) -> int:
 
 
 def _answer(request: dict[str, Any], benches: dict[tuple[str, RankSetup], Bench]) -> dict[str, Any]:
-    if request["version"] > VERSION or request["do"] not in ("describe", "launch"):
+    if request["version"] > VERSION or request["do"] not in ("describe", "launch", "profile"):
         raise UnavailableError(f"this commit's ep cannot answer {request['do']!r} of version {request['version']}")
     backend = request["backend"]
     workloads = [*select(["*"], own=_own_workloads(request)), *every_extra()]
@@ -52,6 +53,9 @@ def _answer(request: dict[str, Any], benches: dict[tuple[str, RankSetup], Bench]
     if (backend, setup) not in benches:
         benches[backend, setup] = Bench(setups={backend: setup}, workloads=(), runner="", commit=None)
     benches[backend, setup].workloads = workloads
+    if request["do"] == "profile":
+        benches[backend, setup].profile((backend, request["cases"][0]), Path(request["folder"]))
+        return {}
     return _launch(benches[backend, setup], backend, request["cases"])
 
 
@@ -73,6 +77,8 @@ def _describe(name: str, workloads: list[TimedWorkload]) -> dict[str, Any]:
     return {
         "found": True,
         "placements": list(backend.limits.placements),
+        "rank_counts": backend.limits.rank_counts and list(backend.limits.rank_counts),
+        "profiles": True,
         "cases": [case for workload in workloads for case in workload.cases],
         "file": getattr(sys.modules.get(backend.__module__), "__file__", None) or "",
         "files": [file for file in files if isinstance(file, str)],

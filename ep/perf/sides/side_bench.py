@@ -3,8 +3,9 @@
 import filecmp
 import os
 import re
+import time
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,16 @@ from ep.backends.registry import BUILT_IN
 from ep.contract.errors import Error, InputError, UnavailableError
 from ep.contract.printable import storable
 from ep.git import is_ignored, removed_since
-from ep.perf.measure.bench import WORKLOAD_TIMEOUT_S, Bench
+from ep.perf.measure.bench import PROFILE_TIMEOUT_S, WORKLOAD_TIMEOUT_S, Bench, RankSetup
 from ep.perf.names import split_file_backend
-from ep.perf.results import Failure, Measurement, Results
+from ep.perf.results import Failure, Key, Measurement, Results
 from ep.perf.sides.client import SideClient
 from ep.perf.sides.worktrees import Trees, rank_python
 from ep.ranks.worker_pool import START_TIMEOUT_S
 from ep.schema import decode
 from ep.settings import project_table
 
-_DESCRIBE_TIMEOUT_S = START_TIMEOUT_S + WORKLOAD_TIMEOUT_S  # a library may build itself on import
+DESCRIBE_TIMEOUT_S = START_TIMEOUT_S + WORKLOAD_TIMEOUT_S  # a library may build itself on import
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
@@ -32,6 +33,7 @@ class _Counterpart:
 
     name: str
     cases: set[str]
+    profiles: bool  # that commit's ep answers `profile`
 
 
 @dataclass(kw_only=True)
@@ -42,6 +44,7 @@ class SideBench(Bench):
     trees: Trees = field(default_factory=Trees.from_environment)
     new_cases: Collection[str] = ()
     """The change adds these, perhaps with the fix that they need, so the base may fail them."""
+    deadline: float | None = None  # by time.monotonic(); no answer is awaited beyond it
     _client: SideClient | None = None
     _counterparts: dict[str, _Counterpart | None] = field(default_factory=dict)
 
@@ -49,6 +52,40 @@ class SideBench(Bench):
         client, self._client = self._client, None
         if client:
             client.close()
+
+    def profile(self, key: Key, folder: Path) -> None:
+        name, case = key
+        counterpart = self._counterpart(name)
+        if counterpart is None or case not in counterpart.cases:
+            raise UnavailableError("this commit lacks the case")
+        timeout_s = START_TIMEOUT_S + PROFILE_TIMEOUT_S
+        request = self._launch_request(counterpart, self.setups[name], [case])
+        if counterpart.profiles:
+            self._ask("profile", timeout_s=timeout_s, folder=str(folder), **request)
+            return
+        with closing(SideClient(self._python, old_traces=folder)) as client:
+            answer = self._ask("launch", timeout_s=timeout_s, client=client, **request)
+        if answer["failures"]:
+            raise UnavailableError(f"its ep is too old to profile itself: {answer['failures'][0]['message']}")
+
+    @property
+    def _python(self) -> str:
+        return self.python or rank_python(self.side)
+
+    def _counterpart(self, name: str) -> _Counterpart | None:
+        if name not in self._counterparts:
+            self._counterparts[name] = self._find_counterpart(name)
+        return self._counterparts[name]
+
+    @staticmethod
+    def _launch_request(counterpart: _Counterpart, setup: RankSetup, cases: list[str]) -> dict[str, Any]:
+        return {
+            "backend": counterpart.name,
+            "placement": setup.placement,
+            "ranks": setup.ranks,
+            "ranks_per_node": setup.ranks_per_node,
+            "cases": cases,
+        }
 
     def _time_cases(self, name: str, cases: list[str], results: Results) -> None:
         try:
@@ -69,9 +106,7 @@ class SideBench(Bench):
         results.failures = [failure for failure in results.failures if failure not in excused]
 
     def _time_through_entry(self, name: str, cases: list[str], results: Results) -> None:
-        if name not in self._counterparts:
-            self._counterparts[name] = self._find_counterpart(name)
-        counterpart, setup = self._counterparts[name], self.setups[name]
+        counterpart = self._counterpart(name)
         known = [case for case in cases if counterpart and case in counterpart.cases]
         if new := [case for case in cases if case not in known]:
             self.progress(f"{len(new)} cases of {name} are new: this commit lacks them")
@@ -81,11 +116,7 @@ class SideBench(Bench):
         answer = self._ask(
             "launch",
             timeout_s=len(known) * (START_TIMEOUT_S + WORKLOAD_TIMEOUT_S),  # each may fail, and need fresh ranks
-            backend=counterpart.name,
-            placement=setup.placement,
-            ranks=setup.ranks,
-            ranks_per_node=setup.ranks_per_node,
-            cases=known,
+            **self._launch_request(counterpart, self.setups[name], known),
         )
         source = f"the {self.side}'s answer"
         measurements = [decode(Measurement, fields, source) for fields in answer["measurements"]]
@@ -97,17 +128,19 @@ class SideBench(Bench):
         if answer["module"]:
             results.modules[name] = answer["module"]
 
-    def _ask(self, do: str, *, timeout_s: float, **arguments: Any) -> dict[str, Any]:
-        if self._client is None:
-            self._client = SideClient(rank_python(self.side))
+    def _ask(self, do: str, *, timeout_s: float, client: SideClient | None = None, **arguments: Any) -> dict[str, Any]:
+        if client is None:
+            client = self._client = self._client or SideClient(self._python)
+        if self.deadline is not None:
+            timeout_s = min(timeout_s, self.deadline - time.monotonic())
         own = [workload.to_fields() for workload in self.workloads if workload.owner]
-        return self._client.ask(do, timeout_s=timeout_s, workloads=own, **arguments)
+        return client.ask(do, timeout_s=timeout_s, workloads=own, **arguments)
 
     def _find_counterpart(self, name: str) -> _Counterpart | None:
         setup = self.setups[name]
         backend = setup.backend or name
         for number, theirs in enumerate(self._names_to_try(backend)):
-            facts = self._ask("describe", timeout_s=_DESCRIBE_TIMEOUT_S, backend=theirs)
+            facts = self._ask("describe", timeout_s=DESCRIBE_TIMEOUT_S, backend=theirs)
             if not facts["found"]:
                 continue
             if self.side == "base":
@@ -116,7 +149,8 @@ class SideBench(Bench):
                 self._require_own_files(facts["files"])
             if number:
                 self.progress(f"timing {theirs}, which is this commit's name for {name}")
-            return _Counterpart(theirs, set(facts["cases"]) if setup.placement in facts["placements"] else set())
+            cases = set(facts["cases"]) if setup.placement in facts["placements"] else set()
+            return _Counterpart(theirs, cases, profiles=facts.get("profiles", False))
         if self.side == "candidate":
             raise InputError(f"the candidate's worktree has no backend {name}")
         return None

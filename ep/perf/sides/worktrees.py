@@ -13,7 +13,7 @@ import sysconfig
 import tempfile
 import venv
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -79,7 +79,7 @@ class Side:
         path = os.pathsep.join([str(self.python.parent), os.environ.get("PATH", os.defpath)])
         return kept | {"PATH": path, "VIRTUAL_ENV": str(self.environment), "PYTHONSAFEPATH": "1"}
 
-    def build(self, command: str) -> None:
+    def build(self, command: str, timeout_s: float = BUILD_TIMEOUT_S) -> None:
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             process = subprocess.Popen(
                 command,
@@ -92,9 +92,9 @@ class Side:
                 start_new_session=True,
             )
             try:
-                ending = f"ended with status {process.wait(BUILD_TIMEOUT_S)}"
+                ending = f"ended with status {process.wait(timeout_s)}"
             except subprocess.TimeoutExpired:
-                ending = f"did not end in {BUILD_TIMEOUT_S:g} s"
+                ending = f"did not end in {timeout_s:g} s"
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
@@ -148,11 +148,30 @@ def prepared_sides(base_commit: str | None, will_build: bool) -> Iterator[Sides]
         base = None
         if base_commit:
             base = Side(trees.base, folder / "base-env")
-            git(checkout, "worktree", "add", "--quiet", "--detach", base.tree, base_commit)
-            base.empty_submodules.extend(fill_submodules(checkout, base.tree, fetch_empty=will_build))
-            _make_environment(base, checkout)
-            _write_python_command("base", base, checkout, candidate.python.parent)
+            check_out("base", base, checkout, base_commit, will_build=will_build, commands=candidate.python.parent)
         yield Sides(trees=trees, candidate=candidate, base=base)
+
+
+def check_out(name: str, side: Side, checkout: Path, commit: str, *, will_build: bool, commands: Path) -> None:
+    """Make the side's tree and environment for a commit, and put `rank_python(name)` in the folder `commands`."""
+    git(checkout, "worktree", "add", "--quiet", "--detach", side.tree, commit)
+    side.empty_submodules.extend(fill_submodules(checkout, side.tree, fetch_empty=will_build))
+    _make_environment(side, checkout)
+    _write_python_command(name, side, checkout, commands)
+
+
+def build_side(
+    name: str, side: Side, build: str | None, say: Callable[[str], None], timeout_s: float = BUILD_TIMEOUT_S
+) -> None:
+    """Raises BuildError if the side lacks a submodule that the checkout has, or if `build` fails."""
+    for submodule in side.empty_submodules:
+        problem = f"the {name}'s submodule {submodule.path.relative_to(side.tree)} is empty: {submodule.reason}"
+        if not submodule.is_empty_in_checkout:
+            raise BuildError(problem)
+        say(f"Warning: {problem}")
+    if build:
+        say(f"building the {name}")
+        side.build(build, timeout_s)
 
 
 def _make_environment(side: Side, checkout: Path) -> None:

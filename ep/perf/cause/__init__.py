@@ -1,0 +1,1 @@
+"""From a slower case to the kernels that made it so."""

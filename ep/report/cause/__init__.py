@@ -1,0 +1,1 @@
+"""What made a case slower, or a check fail: the kernels, and the commit."""
