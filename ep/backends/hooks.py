@@ -72,6 +72,11 @@ def dispatch_limits(backend: type[Any]) -> "Limits":
     return limits
 
 
+def caches_compiles(backend: type[Any]) -> bool:
+    """Whether what one process compiles for a config is kept on disk, for any other to load."""
+    return bool(getattr(backend, "caches_compiles", False))
+
+
 def has_native_kernels(backend: type[Any]) -> bool:
     """Whether it is `native` or a subclass. Asking that of the class itself would import Triton for every backend."""
     return hasattr(backend, "_kernel_set")

@@ -11,6 +11,8 @@ from ep.checks.case_loop import CaseLoop, FailedCase
 from ep.checks.case_runner import CaseRunner
 from ep.checks.catalog.design import TIERS, Check, Designer, Unfit
 from ep.checks.catalog.selection import checks_of_backend, matches
+from ep.checks.compile_ahead import compile_ahead
+from ep.checks.edges import edges_of
 from ep.checks.known import KnownFault, read_known_faults
 from ep.checks.outcome import CheckResult, Report
 from ep.checks.reach import edges_out_of_reach
@@ -27,6 +29,7 @@ _GPU_BUDGET_S = {"smoke": 20, "pr": 60, "nightly": 1800}
 _MOST_HANGS = 3  # each costs a timeout, and a backend that hangs at all often hangs everywhere
 _SHRINK_S = 80.0  # in all; a failure gets a quarter of what is left
 _PRECOMPILED_CASES = 60  # of each check; a sweep seldom has time for more
+_CASES_AHEAD_OF_A_SWEEP = 8  # where the checks wait for the compiles
 
 # Called with a check's outcome, the number of checks that are done, and the number of all.
 Progress = Callable[[CheckResult, int, int], None]
@@ -107,16 +110,31 @@ class Checker:
         )
 
     def precompiling(self, checks: Sequence[Check]) -> AbstractContextManager[None]:
+        """Compile for a library that has a cache of its own now, and for native kernels while the block lasts."""
+        compile_ahead(self.settings, self._cases_ahead(checks), self.case_runner.timeout_s)
         return precompiling(self.settings.backend, self.settings.placement, self._calls_ahead(checks))
 
     def _calls_ahead(self, checks: Sequence[Check]) -> Iterator[Call]:
         for check in checks:
-            if check.cases is None:
-                continue
-            with suppress(Unfit):
-                for case in islice(check.cases(self._designer(check)), _PRECOMPILED_CASES):
-                    if self.case_runner.expectation(case).owed == "right":
-                        yield from _calls_of(case)
+            for case in self._first_cases(check, _PRECOMPILED_CASES):
+                yield from _calls_of(case)
+
+    def _cases_ahead(self, checks: Sequence[Check]) -> Iterator[Case]:
+        """The checks' cases, without those that reach a known fault."""
+        avoided = {edge for fault in self.known for edge in fault.avoid}
+        for check in checks:
+            for case in self._first_cases(check, _CASES_AHEAD_OF_A_SWEEP if check.share else _PRECOMPILED_CASES):
+                if not avoided & edges_of(case, self.case_runner.target.nodes(case.config, case.ranks)):
+                    yield case
+
+    def _first_cases(self, check: Check, most: int) -> Iterator[Case]:
+        """Those of them that the backend must get right. A drawn case is not known ahead."""
+        if check.cases is None:
+            return
+        with suppress(Unfit):
+            for case in islice(check.cases(self._designer(check)), most):
+                if self.case_runner.expectation(case).owed == "right":
+                    yield case
 
 
 def _excuse_if_known(outcome: CheckResult, message: str, listed: Sequence[KnownFault]) -> bool:

@@ -130,7 +130,7 @@ def test_a_missing_library_says_what_to_install(monkeypatch, ep_cli, name, libra
         ("ElasticBuffer = 1", None, "needs a CUDA GPU"),
         ("ElasticBuffer = 1", (8, 0), "capability 9.0 or later, and this one has 8"),
         ("assert False, 'Invalid NCCL versions'", (9, 0), "fails to import: AssertionError: Invalid NCCL versions"),
-        ("Buffer = 1", (9, 0), "has no ElasticBuffer: build DeepEP 2"),
+        ("Buffer = 1", (9, 0), "is installed, but this adapter drives only DeepEP 2.5"),
     ],
 )
 def test_an_unusable_library_says_why(project, monkeypatch, source, capability, reason):

@@ -1,4 +1,7 @@
-"""DeepEP V2: `deep_ep.ElasticBuffer`. It translates and never repairs, so the library's faults show."""
+"""DeepEP V2: `ElasticBuffer`, which 2.5 calls `EPBuffer`.
+
+It translates and never repairs, so the library's faults show.
+"""
 
 import math
 import os
@@ -7,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
@@ -19,8 +23,8 @@ from ep.backends.adapting import (
     rdma_rates_gbps,
     require_scales,
     still_open,
-    why_missing,
 )
+from ep.backends.libraries.installed import Api, Library
 from ep.contract.config import Config
 from ep.contract.dispatched import Dispatched
 from ep.contract.errors import UnavailableError, UnsupportedError
@@ -30,12 +34,21 @@ from ep.contract.rounding import round_up
 from ep.contract.wire import Direction, Wire
 from ep.transport.nodes import find_topology
 
-INSTALL = "build DeepEP 2 from https://github.com/deepseek-ai/DeepEP, against NCCL 2.30.4 or later"
+LIBRARY = Library(
+    name="DeepEP",
+    apis=(
+        Api("deep_ep", "EPBuffer", versions="2.5"),
+        Api("deep_ep", "ElasticBuffer", versions="2.0 and 2.1"),
+        Api("deep_ep_v25", "EPBuffer", versions="2.5 as SGLang packages it"),
+    ),
+    install="build DeepEP 2 from https://github.com/deepseek-ai/DeepEP, or pip install sgl-deep-ep",
+    least_capability=9,
+)
 
 
 @dataclass(kw_only=True, eq=False)
 class ElasticResult(OwnHandle):
-    """What `ElasticBuffer.dispatch` returned."""
+    """What the buffer's `dispatch` returned."""
 
     rows: torch.Tensor
     scales: torch.Tensor | None
@@ -60,6 +73,8 @@ def _lacks_network(config: Config, ranks: int) -> bool:
 class DeepEP:
     """Latency mode is the library's dispatch without CPU sync: V2 has one set of kernels for both."""
 
+    requires: ClassVar[Library] = LIBRARY
+    caches_compiles: ClassVar[bool] = True  # in ~/.deep_ep, or EP_JIT_CACHE_DIR
     limits: ClassVar[Limits] = Limits(
         placements=("processes", "gpus"),
         layouts=("rank", "expert"),
@@ -92,17 +107,17 @@ class DeepEP:
         ),
     )
 
-    @staticmethod
-    def unavailable() -> str | None:
-        return why_missing("deep_ep", "ElasticBuffer", INSTALL, least_capability=9)
+    @classmethod
+    def unavailable(cls) -> str | None:
+        return cls.requires.unavailable()
 
     def __init__(self, group: Group, config: Config) -> None:
         self.group, self.config = Group.of(group), config
         admit(self, self.limits, self.group, config)
-        import deep_ep
-
-        self.library = deep_ep
-        self.id_dtype: torch.dtype = deep_ep.topk_idx_t
+        api = self.requires.api()
+        assert api is not None  # or it would not have been admitted
+        self.library = import_module(api.module)
+        self.id_dtype: torch.dtype = self.library.topk_idx_t
         self.expand = config.recv_layout.grouped_by_expert
         self.alignment = config.expert_alignment if self.expand else 1
 
@@ -121,7 +136,7 @@ class DeepEP:
         timeout_s = math.ceil(config.timeout_s)
         with _environment(wanted):
             self.network = int(os.environ.get("EP_DISABLE_GIN", "0")) == 0 and self.group.size > 1
-            self.buffer = deep_ep.ElasticBuffer(
+            self.buffer = getattr(self.library, api.attribute)(
                 _host_group(self.group.process_group),
                 num_max_tokens_per_rank=config.max_tokens,
                 hidden=config.hidden,
@@ -142,7 +157,7 @@ class DeepEP:
         num_sms = self.tuning["num_sms"] or buffer.get_theoretical_num_sms(config.num_experts, config.top_k)
         memory = "one GPU's memory" if self.shares_gpu or self.group.size == 1 else "NVLink"
         return {
-            "library": f"DeepEP {getattr(self.library, '__version__', 'of unknown version')}",
+            "library": self.requires.describe(),
             "module": str(self.library.__file__),
             "transport": f"{memory}, NCCL GIN {'on' if self.network else 'off'}",
             "num_qps": str(config.num_qps or buffer.get_theoretical_num_qps(num_sms)),
@@ -173,7 +188,9 @@ class DeepEP:
         route, capacity = result.route, len(result.rows)
         ends = route.psum_num_recv_tokens_per_expert
         if self.expand:
-            counts = route.num_unaligned_recv_tokens_per_expert
+            counts = getattr(route, "num_unaligned_recv_tokens_per_expert", None)
+            if counts is None:  # before 2.1
+                counts = ends - round_up(torch.cat([ends.new_zeros(1), ends[:-1]]), self.alignment)
             starts = ends - counts
             total = round_up(ends[-1], self.alignment)
             ids, weights = None, result.weights[:, None]

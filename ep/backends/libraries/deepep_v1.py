@@ -4,7 +4,6 @@ The normal and the low-latency kernels differ in layout, options and needs, so e
 """
 
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Any, ClassVar
 
 import torch
@@ -17,8 +16,8 @@ from ep.backends.adapting import (
     require_scales,
     still_open,
     take_rows,
-    why_missing,
 )
+from ep.backends.libraries.installed import Api, Library
 from ep.contract.config import Config
 from ep.contract.dispatched import Dispatched
 from ep.contract.errors import UnsupportedError
@@ -27,7 +26,12 @@ from ep.contract.limits import Limits
 from ep.contract.row_format import FP8_UE8M0
 from ep.contract.wire import Direction, Wire
 
-INSTALL = "build DeepEP from https://github.com/deepseek-ai/DeepEP, or a fork that provides deep_ep.Buffer"
+LIBRARY = Library(
+    name="DeepEP",
+    apis=(Api("deep_ep", "Buffer", versions="1.2.1 to 2.1"),),
+    install="build DeepEP 2.1 from https://github.com/deepseek-ai/DeepEP, or pip install sgl-deep-ep",
+    least_capability=8,
+)
 NODE_RANKS = 8  # the library takes every eight ranks for a node
 DEFAULT_QPS = 24  # the default of the library's num_qps_per_rank
 LOW_LATENCY_HIDDEN = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
@@ -55,6 +59,7 @@ def _has_other_node_size(config: Config, ranks: int) -> bool:
 class _V1Adapter:
     """What the adapters of the two sets of kernels share."""
 
+    requires: ClassVar[Library] = LIBRARY
     limits: ClassVar[Limits]
     buffer: Any
 
@@ -68,12 +73,10 @@ class _V1Adapter:
 
     @staticmethod
     def unavailable() -> str | None:
-        return why_missing("deep_ep", "Buffer", INSTALL, least_capability=8)
+        return LIBRARY.unavailable()
 
     def describe(self) -> dict[str, str]:
-        installed = next(iter(metadata.distributions(name="deep_ep")), None)  # before 2.0 the module has no version
-        version = getattr(self.library, "__version__", installed.version if installed else "of unknown version")
-        return {"library": f"DeepEP {version}", "module": str(self.library.__file__)}
+        return {"library": LIBRARY.describe(), "module": str(self.library.__file__)}
 
     def close(self) -> None:
         buffer, self.buffer = self.buffer, None

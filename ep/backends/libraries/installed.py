@@ -1,6 +1,8 @@
 """Whether a library is installed in a version that its adapter can drive."""
 
+import sys
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from types import ModuleType
@@ -67,7 +69,7 @@ class Library:
         return f"{self.name} {version_of(api.package)}"
 
     def _installed_apis(self) -> list[Api]:
-        return [api for api in self.apis if find_spec(api.package) is not None]
+        return [api for api in self.apis if _is_installed(api.package)]
 
     def _why_no_gpu(self) -> str | None:
         if self.least_capability is None:
@@ -86,9 +88,17 @@ def version_of(package: str) -> str:
     """The package's own word for it if it has one, since a repackaged wheel numbers itself differently."""
     if version := getattr(import_module(package), "__version__", None):
         return str(version)
-    for distribution in metadata.packages_distributions().get(package, ()):
-        return metadata.version(distribution)
-    return "of unknown version"
+    distributions = _distributions_by_package().get(package)
+    return metadata.version(distributions[0]) if distributions else "of unknown version"
+
+
+@cache
+def _distributions_by_package() -> dict[str, list[str]]:
+    return dict(metadata.packages_distributions())  # it reads every installed package's list of files
+
+
+def _is_installed(package: str) -> bool:
+    return sys.modules.get(package) is not None or find_spec(package) is not None
 
 
 def _module_if_present(name: str) -> ModuleType | None:
