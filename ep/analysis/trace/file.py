@@ -28,6 +28,8 @@ _KINDS = {
     "Memcpy": "copy",
     "Memset": "copy",
     "Runtime": "launch",
+    "Operator": "operator",
+    "cpu_op": "operator",
 }
 
 
@@ -60,6 +62,7 @@ class Trace:
     duration_us: np.ndarray
     name: np.ndarray  # an index into kernel_names, or COPY
     device: np.ndarray
+    stream: np.ndarray
     launch_us: np.ndarray  # when the host launched it; NaN where the trace does not say
     gpu_ranges: list[Range]
     host_ranges: list[Range]
@@ -76,13 +79,16 @@ def _read(path: Path) -> Trace:
     header: dict[str, Any] = {}
     names: dict[str, int] = {}
     ids: dict[Any, int] = {}  # process and thread ids may be text, so they are numbered
-    work = array("d")  # start, duration, name, device and correlation id of each kernel or copy
+    work = array("d")  # start, duration, name, device, stream and correlation id of each kernel or copy
     launches = array("d")  # correlation id and start of each launch
-    ranges: dict[str, list[Range]] = {"gpu range": [], "host range": []}
+    ranges: dict[str, list[Range]] = {"gpu range": [], "host range": [], "operator": []}
     for index, event in enumerate(trace_events(path, header)):
         try:
             kind = _KINDS.get(event.get("cat"))
             if kind is None or event.get("ph") != "X":
+                continue
+            # Old releases of torch file annotations among the operators, whose own names have a namespace.
+            if kind == "operator" and (ranges["host range"] or "::" in event.get("name", "::")):
                 continue
             start, duration = float(event["ts"]), float(event["dur"])
             if not (abs(start) < _MAX_TIME_US and 0 <= duration < _MAX_TIME_US):
@@ -92,8 +98,8 @@ def _read(path: Path) -> Trace:
                 launches.extend((args.get("correlation", math.nan), start))
                 continue
             process = ids.setdefault(event.get("pid"), len(ids))
+            thread = ids.setdefault(event.get("tid"), len(ids))
             if kind in ranges:
-                thread = ids.setdefault(event.get("tid"), len(ids))
                 annotation = Range(
                     start_us=start,
                     duration_us=duration,
@@ -105,7 +111,7 @@ def _read(path: Path) -> Trace:
                 ranges[kind].append(annotation)
             else:
                 name = names.setdefault(sys.intern(event["name"]), len(names)) if kind == "kernel" else COPY
-                work.extend((start, duration, name, process, args.get("correlation", math.nan)))
+                work.extend((start, duration, name, process, thread, args.get("correlation", math.nan)))
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise InputError(f"entry {index} is not a profiler event: {_cause(event, error)}") from None
     if "traceEvents" not in header:
@@ -114,7 +120,7 @@ def _read(path: Path) -> Trace:
         raise InputError("not a PyTorch profiler trace: it has no traceEvents")
     if not names:
         raise NoKernelsError("has no GPU kernels; record with torch.profiler.ProfilerActivity.CUDA")
-    starts, durations, name_indices, devices, correlations = np.frombuffer(work).reshape(-1, 5).T
+    starts, durations, name_indices, devices, streams, correlations = np.frombuffer(work).reshape(-1, 6).T
     order = np.argsort(starts, kind="stable")
     return Trace(
         path=path,
@@ -124,9 +130,10 @@ def _read(path: Path) -> Trace:
         duration_us=durations[order],
         name=name_indices[order].astype(np.int32),
         device=devices[order].astype(np.int32),
+        stream=streams[order].astype(np.int32),
         launch_us=_launch_times(correlations[order], np.frombuffer(launches).reshape(-1, 2)),
         gpu_ranges=sorted(ranges["gpu range"]),
-        host_ranges=sorted(ranges["host range"]),
+        host_ranges=sorted(ranges["host range"] or ranges["operator"]),
     )
 
 

@@ -25,15 +25,18 @@ class Rules:
     built_in: list[Rule]
 
     def label(self, kernel: str) -> str:
-        for label, pattern in self.from_user + self.built_in:
-            if pattern.search(kernel):
-                return label
+        for rules, name in ((self.from_user, kernel), (self.built_in, kernel.replace("(anonymous namespace)::", ""))):
+            for label, pattern in rules:
+                if pattern.search(name):
+                    return label
         return "other"
+
+    def is_users(self, kernel: str) -> bool:
+        return any(pattern.search(kernel) for _, pattern in self.from_user)
 
     def is_plain_matmul(self, kernel: str) -> bool:
         """A matrix product whose name does not say what it is for, and which no rule of the user's claims."""
-        claimed = any(pattern.search(kernel) for _, pattern in self.from_user)
-        return not claimed and self.label(kernel) == "linear_norm_rope" and bool(_MATMUL.search(kernel))
+        return not self.is_users(kernel) and self.label(kernel) == "linear_norm_rope" and bool(_MATMUL.search(kernel))
 
 
 def load_rules(inline: Sequence[str] = (), path: Path | None = None) -> Rules:

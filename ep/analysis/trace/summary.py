@@ -9,6 +9,7 @@ import numpy as np
 
 from ep.analysis.trace.file import COPY, Trace
 from ep.analysis.trace.kernel_rules import COMPONENTS, LABELS, PARTS_OF_COLLECTIVE, Rules
+from ep.analysis.trace.labels import label_work
 from ep.analysis.trace.steps import Side, find_steps, whole_trace
 
 SCHEMA = "frontier-decode-batch-trace.v1"
@@ -57,7 +58,7 @@ def measure_steps(
     inside = np.flatnonzero((steps.step_of >= 0) & (trace.name != COPY))
     inside = inside[np.argsort(steps.step_of[inside], kind="stable")]
     step_of, name, duration_ms = steps.step_of[inside], trace.name[inside], trace.duration_us[inside] / 1000
-    label = np.array([LABELS.index(rules.label(kernel)) for kernel in trace.kernel_names])[name]
+    label = label_work(trace, rules)[inside]
     plain_matmul = np.array([rules.is_plain_matmul(kernel) for kernel in trace.kernel_names])[name]
     heads = _output_heads(step_of=step_of, name=name, duration_ms=duration_ms, label=label, plain_matmul=plain_matmul)
     label[heads] = LABELS.index("output_head")
