@@ -19,17 +19,20 @@ from ep.contract.row_format import ROW_FORMATS
 from ep.files import write_atomic
 from ep.overwriting import check_output
 from ep.report.explain_text import render_explanation
-from ep.workloads.loads_file import read_loads
+from ep.workloads.loads_file import read_counts, read_loads
 from ep.workloads.model_config import read_model
 from ep.workloads.models import MODELS, Model, Scoring
 from ep.workloads.own import row_formats_by_name
-from ep.workloads.routing import GENERATED, experts_in, gate_routing, read_routing
+from ep.workloads.routing import GENERATED, experts_in, gate_routing
+from ep.workloads.routing_file import Recording, read_recording
 from ep.workloads.routing_name import CHOICES, IDS, MODEL_GATE, ON_THE_GATE, RoutingName
+from ep.workloads.routing_records import LoadsTableError
 from ep.workloads.workload import DECODE_TOKENS, PREFILL_TOKENS, Workload, usual_skew
 
 _DEFAULT_MODEL = Model(num_experts=256, top_k=8, hidden=7168)
 _DEFAULT_RANKS = 8  # in all, and in a node
 _DEFAULT_SKEW = 2.0
+_MOST_COUNTED_TOKENS = 2**20
 _GATED = ("group-limited", *ON_THE_GATE)  # the routings that follow the groups of a model
 
 
@@ -52,7 +55,7 @@ def command(
     dtype: Annotated[Literal["bfloat16", "float16", "float32"], _option("Shape", "As in ep.Config.")] = "bfloat16",
     fp8: Annotated[bool, _option("Shape", "Dispatch rows as FP8 with scales.", "--fp8")] = False,
     scale_format: Annotated[str, _option("Shape", f"As in ep.Config: {', '.join(ROW_FORMATS)}.")] = "fp32",
-    routing: Annotated[str | None, _option("Routing", f"{CHOICES}, or a CSV or .npy of ids.")] = None,
+    routing: Annotated[str | None, _option("Routing", f"{CHOICES}, or a file of ids.")] = None,
     groups: Annotated[int | None, _count("Routing", "Equal groups of experts.")] = None,
     top_groups: Annotated[int | None, _count("Routing", "Groups that a token chooses from.")] = None,
     scoring: Annotated[Scoring | None, _option("Routing", "Score a group by its best expert, or best two.")] = None,
@@ -115,11 +118,25 @@ def command(
     recorded = None
     whole_file = False
     if routing_name.kind == IDS:
-        recorded = read_routing(routing)
+        experts_given, top_k_given = bool(experts or start), bool(top_k or start)
+        try:
+            recording = read_recording(routing)
+        except LoadsTableError:
+            if top_k_given:
+                raise
+            recording, shape = _loads_as_tokens(routing, shape, experts_given=experts_given)
+            experts_given = True
+            notes.append(
+                "the file is a table of loads, so each count is taken as a token with one expert; "
+                "for a real top-k, give it as loads:FILE"
+            )
         shape, file_notes = _fit_to_file(
-            shape, recorded, routing, experts_given=bool(experts or start), top_k_given=bool(top_k or start)
+            shape, recording.ids, routing, experts_given=experts_given, top_k_given=top_k_given
         )
         notes += file_notes
+        recorded, layer = recording.least_balanced_layer()
+        if layer is not None:
+            notes.append(f"the file has {len(recording.layers)} layers; this is the least balanced, layer {layer[:40]}")
         if tokens is None:
             whole_file, tokens = True, ceil_div(len(recorded), ranks)
         elif tokens * ranks > len(recorded):
@@ -234,6 +251,17 @@ def _choose_routing(name: str | None, skew: float | None, shape: Model, *, gate_
     if name == "group-limited" and shape.groups == 1 and not gate_given:
         raise InputError("group-limited routing needs --groups and --top-groups, or --model deepseek-v3")
     return name
+
+
+def _loads_as_tokens(path: str, shape: Model, *, experts_given: bool) -> tuple[Recording, Model]:
+    """Tokens of one expert each, in random order, with these loads. Shares and very large counts are scaled."""
+    counts = read_counts(path)
+    if (counts % 1).any() or counts.sum() > _MOST_COUNTED_TOKENS:
+        shares = counts / counts.max()
+        counts = np.round(shares / shares.sum() * _MOST_COUNTED_TOKENS)
+    ids = np.repeat(np.arange(len(counts), dtype=np.int32), counts.astype(np.int64))
+    recording = Recording(np.random.default_rng(0).permutation(ids)[:, None])
+    return recording, shape if experts_given else replace(shape, num_experts=len(counts))
 
 
 def _fit_to_file(

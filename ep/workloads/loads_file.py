@@ -10,16 +10,21 @@ from ep import tables
 from ep.contract.errors import InputError
 from ep.files import MAX_BYTES, read_bytes
 from ep.workloads.model_config import MAX_EXPERTS
+from ep.workloads.routing_records import EXPERT_HEADING, LAYER_HEADING, LOAD_HEADING
 
 _MAX_LAYERS = 1024
 _JSON_KEYS = ("tokens_per_expert", "logical_count", "loads")  # the first is that of `ep explain --json`
-_EXPERT_HEADING = re.compile(r"(logical[ _-]?)?expert([ _-]?(id|idx|index))?|id", re.IGNORECASE)
-_LAYER_HEADING = re.compile(r"layer([ _-]?(id|idx|index))?", re.IGNORECASE)
 _INDEX_HEADING = re.compile(r"|unnamed.*|index", re.IGNORECASE)  # a dataframe's
 
 
 def read_loads(path: str | Path) -> np.ndarray:
     """Each expert's load, with the largest scaled to 1. Of several layers, the least balanced one counts."""
+    counts = read_counts(path)
+    return counts / counts.max()
+
+
+def read_counts(path: str | Path) -> np.ndarray:
+    """The same loads, as the file has them."""
     path = Path(path)
     data = read_bytes(path, MAX_BYTES)
     try:
@@ -50,8 +55,8 @@ def _least_balanced_layer(loads: np.ndarray) -> np.ndarray:
     layers = layers[layers.any(axis=1)]  # dense layers are recorded as zeros
     if not len(layers):
         raise InputError("every load is zero")
-    layers /= layers.max(axis=1, keepdims=True)
-    return layers[layers.mean(axis=1).argmin()]
+    scaled = layers / layers.max(axis=1, keepdims=True)
+    return layers[scaled.mean(axis=1).argmin()]
 
 
 def _read_array(path: Path) -> np.ndarray:
@@ -84,6 +89,8 @@ def _read_table(text: str) -> np.ndarray:
     lines = [(number, line) for number, line in lines if line.strip(tables.SEPARATORS + " ")]
     if not lines:
         raise InputError("holds no loads")
+    # A title may stand above a header that names the experts.
+    lines = lines[next((index for index, (_, line) in enumerate(lines[:16]) if _names_experts(line)), 0) :]
     separator = tables.separator_of(lines[0][1])
     rows = [tables.Row(number, _cells(line, separator)) for number, line in lines]
     headings: list[str] = []
@@ -97,15 +104,23 @@ def _read_table(text: str) -> np.ndarray:
 
     expert, layer, index = (
         [column for column, heading in enumerate(headings) if pattern.fullmatch(heading)]
-        for pattern in (_EXPERT_HEADING, _LAYER_HEADING, _INDEX_HEADING)
+        for pattern in (EXPERT_HEADING, LAYER_HEADING, _INDEX_HEADING)
     )
     loads = np.delete(values, expert + layer + index, axis=1)
     if not expert:
         return loads
+    counts = [column for column, heading in enumerate(headings) if LOAD_HEADING.fullmatch(heading)]
+    if len(counts) == 1:  # the other columns name a step or a rank, or give a share
+        loads = values[:, counts]
     if loads.shape[1] != 1:
         raise InputError(f"beside {headings[expert[0]]!r} it needs one column of loads, and has {loads.shape[1]}")
     layers = values[:, layer[0]] if layer else np.zeros(len(values))
     return _by_layer_and_expert(layers, values[:, expert[0]], loads[:, 0])
+
+
+def _names_experts(line: str) -> bool:
+    separator = tables.separator_of(line)
+    return separator is not None and any(map(EXPERT_HEADING.fullmatch, _cells(line, separator)))
 
 
 def _is_header(cells: list[str]) -> bool:

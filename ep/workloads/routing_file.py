@@ -1,9 +1,11 @@
-"""Reads recorded routing: one token a line (CSV) or a row (.npy), holding the ids of the experts it chose."""
+"""Reads recorded routing: one token a line (CSV, JSON Lines) or a row (.npy), with the ids of the experts it chose."""
 
 import re
 from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import TextIO
 
@@ -11,33 +13,68 @@ import numpy as np
 
 from ep import tables
 from ep.contract.errors import InputError
+from ep.workloads.routing_records import (
+    EXPERT_HEADING,
+    LAYER_HEADING,
+    LIST,
+    LOAD_HEADING,
+    NOT_AN_ID,
+    TOKEN_HEADING,
+    IdsInOneCell,
+    LoadsTableError,
+    Token,
+    column_headed,
+    json_tokens,
+)
 
 MAX_FILE_BYTES = 1 << 30
 MAX_LINE_CHARS = 1 << 16
 MAX_EXPERT_ID = 2**31 - 1
+MAX_LAYERS = 1024
 
 _LEAST_NUMBERED_ROWS = 32  # fewer may count upwards by design, as a round-robin routing does
+_LEAST_COUNTED_EXPERTS = 8
 _MOST_HEADER_LINES = 16
-_LIST = re.compile(r"(?<!\w)\[([-\d\s,.]*)\]")  # as Python and numpy print one
-# Headings of columns that describe the token, as a dataframe's index does, and hold no expert id.
-_NOT_AN_ID = re.compile(
-    r"|unnamed.*|index|row|(token|layer|rank|step|seq|request)([ _-]?(id|idx|index))?|pos(ition)?"
-    r"|.*(weight|score|prob|note|comment|remark|text).*",
-    re.IGNORECASE,
-)
+_JSON_OBJECT = re.compile(r'\s*\{\s*"')
+_LAYER_TITLE = re.compile(r"\W*layer[ _:=]*(\d{1,9})\W*", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    ids: np.ndarray  # int32 [tokens, top_k] of all layers. An id of -1 is an unused slot.
+    layers: list[str] = field(default_factory=list)  # their names, if the file has any
+    layer_of: np.ndarray | None = None  # for each token, an index into `layers`
+
+    def least_balanced_layer(self) -> tuple[np.ndarray, str | None]:
+        """Its ids, and its name if there are others. An exchange serves one layer, and a pool hides their skew."""
+        if len(self.layers) < 2:
+            return self.ids, None
+
+        def busiest_share(layer: int) -> float:
+            ids = self.ids[self.layer_of == layer]
+            _, loads = np.unique(ids[ids >= 0], return_counts=True)
+            return float(loads.max(initial=0) / max(loads.sum(), 1))
+
+        layer = max(range(len(self.layers)), key=busiest_share)
+        return self.ids[self.layer_of == layer], self.layers[layer]
 
 
 def read_routing(path: str | Path) -> np.ndarray:
-    """Expert ids as int32 [tokens, top_k]. An id of -1 is an unused slot."""
+    """Every token of the file, as int32 [tokens, top_k]. An id of -1 is an unused slot."""
+    return read_recording(path).ids
+
+
+def read_recording(path: str | Path) -> Recording:
     path = Path(path)
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"larger than {MAX_FILE_BYTES >> 30} GiB; a sample of the tokens is enough")
         if path.suffix.lower() == ".npy":
-            ids = _read_array(path)
+            recording = Recording(_read_array(path))
         else:
             with path.open(encoding="utf-8-sig") as file:
-                ids = _read_table(file)
+                recording = _read_text(file)
+        ids = recording.ids
         if ids.size == 0:
             raise InputError("holds no expert ids")
         wrong = np.argwhere((ids < -1) | (ids > MAX_EXPERT_ID))
@@ -49,8 +86,8 @@ def read_routing(path: str | Path) -> np.ndarray:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    return np.array(ids, np.int32)
+        raise type(error)(f"{path}: {error}") from error
+    return Recording(np.array(ids, np.int32), recording.layers, recording.layer_of)
 
 
 def _read_array(path: Path) -> np.ndarray:
@@ -86,7 +123,7 @@ def _is_numbered_header(cells: list[str]) -> bool:
     """A dataframe saved with its index and its default headings."""
     index, *headings = cells
     default_headings = [str(slot) for slot in range(len(headings))]
-    return len(headings) > 1 and headings == default_headings and bool(_NOT_AN_ID.fullmatch(index))
+    return len(headings) > 1 and headings == default_headings and bool(NOT_AN_ID.fullmatch(index))
 
 
 def _is_text(cells: list[str]) -> bool:
@@ -99,59 +136,140 @@ def _is_text(cells: list[str]) -> bool:
     return words > numbers
 
 
-def _columns_without_ids(header_lines: Iterable[str], separator: str | None, width: int) -> set[int]:
+def _read_text(file: TextIO) -> Recording:
+    lines = _lines(file)
+    first = list(islice(lines, _MOST_HEADER_LINES))
+    is_json = any(_JSON_OBJECT.match(line) for _, line in first)
+    tokens = json_tokens(chain(first, lines)) if is_json else _join_slots(_table_tokens(chain(first, lines)))
+    values, layer_of = array("i"), array("i")
+    layers: dict[str, int] = {}
+    top_k = 0
+    for token in tokens:
+        top_k = top_k or len(token.ids)
+        if len(token.ids) != top_k:
+            raise _ragged(token.line, len(token.ids), top_k)
+        try:
+            values.extend(token.ids)
+        except OverflowError:
+            raise InputError(f"line {token.line} has a number that is neither an expert id nor -1") from None
+        layer_of.append(layers.setdefault(token.layer, len(layers)))
+        if len(layers) > MAX_LAYERS:
+            raise InputError(f"it has more than {MAX_LAYERS:,} layers")
+    ids = np.frombuffer(values, np.intc).reshape(-1, top_k or 1)
+    if _is_experts_and_counts(ids):
+        raise LoadsTableError()
+    if _first_column_numbers_lines(ids):
+        raise InputError("the first column numbers the lines; remove it, or give it the heading 'token'")
+    return Recording(ids, list(layers), np.frombuffer(layer_of, np.intc))
+
+
+def _ragged(line: int, values: int, top_k: int) -> InputError:
+    return InputError(
+        f"line {line} has {values} values where earlier lines have {top_k} expert ids; write -1 for an unused slot"
+    )
+
+
+@dataclass
+class _Columns:
+    skipped: set[int] = field(default_factory=set)
+    layer: int | None = None
+    token: int | None = None
+
+
+def _columns(header_lines: Iterable[str], separator: str | None, width: int) -> _Columns:
     """Going by those lines above the data that name every column. The first heading may be empty."""
-    columns: set[int] = set()
+    columns = _Columns()
     for line in header_lines:
         headings = _cells(line.lstrip("# "), separator)
+        if len(headings) == width == 1 and " " not in headings[0] and LOAD_HEADING.fullmatch(headings[0]):
+            raise LoadsTableError()
         if len(headings) < max(width, 2):
             continue
         all_named = all(heading and not tables.is_number(heading) for heading in headings[1:])
-        if all_named or _is_numbered_header(headings):
-            columns |= {column for column, heading in enumerate(headings) if _NOT_AN_ID.fullmatch(heading)}
+        if not (all_named or _is_numbered_header(headings)):
+            continue
+        columns.skipped |= {column for column, heading in enumerate(headings) if NOT_AN_ID.fullmatch(heading)}
+        if len(headings) > width and separator is None:  # a title, whose words are no headings
+            continue
+        rest = {column: heading for column, heading in enumerate(headings) if column not in columns.skipped}
+        counts = {column for column, heading in rest.items() if LOAD_HEADING.fullmatch(heading)}
+        if counts and (len(counts) == len(rest) or any(map(EXPERT_HEADING.fullmatch, rest.values()))):
+            raise LoadsTableError()
+        columns.skipped |= counts
+        if columns.layer is None:
+            columns.layer = column_headed(LAYER_HEADING, headings)
+        if columns.token is None:
+            columns.token = column_headed(TOKEN_HEADING, headings)
     return columns
 
 
-def _read_table(file: TextIO) -> np.ndarray:
-    values = array("i")
+def _table_tokens(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[Token, str | None]]:
+    """Each row, and the token that it names if it may be just one slot of that token."""
     header_lines: deque[str] = deque(maxlen=_MOST_HEADER_LINES)
     id_columns: list[int] = []  # known from the first token on
-    skipped: set[int] = set()
-    for number, line in _lines(file):
+    columns = _Columns()
+    one_cell: IdsInOneCell | None = None
+    layer = ""
+    for number, line in lines:
+        started = bool(id_columns or one_cell)
+        if title := _LAYER_TITLE.fullmatch(line):
+            layer = title[1]
+            continue
         if tables.is_comment(line):
-            if not id_columns:
+            if not started:
                 header_lines.append(line)
             continue
-        if line in header_lines:  # files joined with cat repeat them
+        if line in header_lines or not line.strip(tables.SEPARATORS + ' "'):  # files joined with cat repeat headers
             continue
-        lists = _LIST.findall(line)
+        if not started:
+            one_cell = next(filter(None, (IdsInOneCell.find(header, line) for header in header_lines)), None)
+        if one_cell:
+            named_layer, cells = one_cell.read(line, number)
+            yield Token(number, named_layer or layer, [_expert_id(cell, None, number) for cell in cells]), None
+            continue
+        lists = LIST.findall(line)
         if len(lists) > 1:
             raise InputError(f"line {number} has {len(lists)} lists; write one token a line, with its ids only")
+        if lists and not started and LOAD_HEADING.fullmatch(line.partition("[")[0]):
+            raise LoadsTableError()
         text = lists[0] if lists else line
         separator = tables.separator_of(text)
         cells = _cells(text, separator)
         if not cells:
             continue
-        if not id_columns:
+        if not started:
             if _is_text(cells) or (_is_numbered_header(cells) and not lists):
                 header_lines.append(line)
                 continue
             if not lists:
-                skipped = _columns_without_ids(header_lines, separator, len(cells))
-        filled = [column for column, cell in enumerate(cells) if cell and column not in skipped]
+                columns = _columns(header_lines, separator, len(cells))
+        filled = [column for column, cell in enumerate(cells) if cell and column not in columns.skipped]
         id_columns = id_columns or filled
         if not id_columns:
             raise InputError(f"line {number}: going by the header, no column holds expert ids")
         if filled != id_columns:
-            raise InputError(
-                f"line {number} has {len(filled)} values where earlier lines have {len(id_columns)} expert ids;"
-                " write -1 for an unused slot"
-            )
-        values.extend([_expert_id(cells[column], separator, number) for column in id_columns])
-    ids = np.frombuffer(values, np.intc).reshape(-1, len(id_columns) or 1)
-    if _first_column_numbers_lines(ids):
-        raise InputError("the first column numbers the lines; remove it, or give it the heading 'token'")
-    return ids
+            raise _ragged(number, len(filled), len(id_columns))
+        ids = [_expert_id(cells[column], separator, number) for column in id_columns]
+        layer = _cell(cells, columns.layer) or layer  # a spreadsheet names a merged cell only once
+        yield Token(number, layer, ids), _cell(cells, columns.token) if len(ids) == 1 else None
+
+
+def _cell(cells: list[str], column: int | None) -> str | None:
+    return cells[column] if column is not None and column < len(cells) else None
+
+
+def _join_slots(rows: Iterable[tuple[Token, str | None]]) -> Iterator[Token]:
+    """A table may have a row for each slot. Then the rows of a token stand together, and name it."""
+    for _, group in groupby(rows, lambda row: (row[0].layer, row[1] or row[0].line)):
+        first, *others = (token for token, _ in group)
+        yield first._replace(ids=first.ids + [token.ids[0] for token in others]) if others else first
+
+
+def _is_experts_and_counts(ids: np.ndarray) -> bool:
+    """Two columns without a header: 0, 1, 2 and so on, beside numbers far too large to be those experts."""
+    if ids.shape[1] != 2 or len(ids) < _LEAST_COUNTED_EXPERTS:
+        return False
+    return bool((ids[:, 0] == np.arange(len(ids))).all() and ids[:, 1].max() > 2 * len(ids))
 
 
 def _first_column_numbers_lines(ids: np.ndarray) -> bool:

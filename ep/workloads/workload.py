@@ -11,6 +11,7 @@ from ep.contract.row_format import COMBINE_FORMATS, ROW_FORMATS
 from ep.workloads import patterns, routing
 from ep.workloads.loads_file import read_loads
 from ep.workloads.models import Model
+from ep.workloads.routing_file import read_recording
 from ep.workloads.routing_name import IDS, LOADS, MODEL_GATE, RoutingName
 from ep.workloads.traffic import Exchange, RankIds
 
@@ -94,7 +95,8 @@ class Workload:
         """Each rank's [tokens, top_k], the same every time. They are one array if every rank has `tokens`."""
         name, model, tokens, seed = self.routing_name, self.model, self.tokens, self.seed
         if name.kind == IDS:
-            return routing.deal(routing.read_routing(self.routing), ranks, tokens)
+            layer_ids, _ = read_recording(self.routing).least_balanced_layer()
+            return routing.deal(layer_ids, ranks, tokens)
         if name.kind in (LOADS, "zipf"):
             return patterns.by_loads(ranks, tokens, model.top_k, self._loads(), seed=seed)
         if name.kind == "incast":
