@@ -4,7 +4,8 @@ import difflib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
-from functools import cache
+from functools import cache, reduce
+from operator import getitem
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -81,11 +82,24 @@ def decode(cls: type[T], value: Any, source: object, *, refuse_unknown: str | No
         )
     except ValidationError as error:
         problems = error.errors()
+    # Dataframes and jq write 4096 as 4096.0.
+    whole = [problem for problem in problems if _is_whole_float(problem)]
+    if whole and not refuse_unknown:
+        document = json.loads(text)
+        for problem in whole:
+            *steps, last = problem["loc"]
+            reduce(getitem, steps, document)[last] = int(problem["input"])
+        return decode(cls, document, source, folder=folder)
     # An unknown key comes first: it is often the misspelling of one that is missing.
     for problem in problems:
         if problem["type"] == _UNKNOWN_KEY:
             raise InputError(f"{source}: unknown {refuse_unknown} {_describe_unknown_key(cls, problem['loc'])}")
     raise InputError(f"{source}: {_describe(problems[0])}")
+
+
+def _is_whole_float(problem: ErrorDetails) -> bool:
+    value = problem["input"]
+    return problem["type"] == "int_type" and bool(problem["loc"]) and type(value) is float and value.is_integer()
 
 
 def _refuse_value(value: object) -> NoReturn:

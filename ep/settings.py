@@ -1,5 +1,6 @@
 """What to check, where and how hard: given as options, or under [tool.ep] in pyproject.toml."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -18,6 +19,50 @@ Seed = Annotated[int, Field(ge=0, lt=2**63), Wanted("a whole number from 0")]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), Wanted("a positive number of seconds")]
 
 _FOUND_BESIDE = {"regressions": "ep-regressions", "known_faults": "ep-known-faults.toml"}
+
+
+_MOST_PATTERNS = 16
+_OneOrMore = Annotated[str | tuple[str, ...], Wanted("text or a list of texts")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportMapping:
+    """A table of [tool.ep.mappings]: how `ep import` reads a format of the user's own. docs/import.md has the keys."""
+
+    time: Annotated[str | dict[str, str], Wanted("a column, or a table of case names and columns")]
+    unit: Annotated[str, one_of("ns", "us", "ms", "s", "gb/s")]
+    case: Text | None = None
+    sweep: _OneOrMore = ()
+    launch: Text | None = None
+    rank: Text | None = None
+    bytes: Text | None = None
+    pattern: _OneOrMore = ()
+
+    def __post_init__(self) -> None:
+        if not self.time:
+            raise ValueError("time names no column")
+        if len(self.patterns) > _MOST_PATTERNS:
+            raise ValueError(f"it has more than {_MOST_PATTERNS} patterns")
+        for pattern in self.patterns:
+            try:
+                re.compile(pattern)
+            except (re.error, OverflowError, RecursionError) as error:
+                raise ValueError(f"{pattern[:80]!r} is not a regular expression: {error}") from None
+
+    @property
+    def times(self) -> dict[str, str]:
+        """The columns of times, each under its part of the case's name."""
+        if isinstance(self.time, dict):
+            return self.time
+        return {"" if self.case else self.time: self.time}
+
+    @property
+    def swept(self) -> tuple[str, ...]:
+        return (self.sweep,) if isinstance(self.sweep, str) else self.sweep
+
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        return (self.pattern,) if isinstance(self.pattern, str) else self.pattern
 
 
 @with_config(HYPHENATED_KEYS)
@@ -45,6 +90,7 @@ class Options:
     runner: Text | None = None
     baselines: FilePath | None = None
     workloads: dict[str, WorkloadTable] = field(default_factory=dict)
+    mappings: dict[str, ImportMapping] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,10 +19,11 @@ if TYPE_CHECKING:
     from ep.contract.limits import Limits
     from ep.coverage.base import Base
 
-# Compared below, or by what they lead to: the backend, the checks that run and the known faults. `out` decides nothing.
+# Compared below, or by what they lead to: the backend, the checks that run and the known faults.
+# `out` and `mappings` decide nothing.
 _COMPARED = {
     "backend", "ranks", "ranks_per_node", "placement", "tier", "seed", "out", "routing", "regressions", "known_faults",
-    "ranks_per_domain", "timeout", "budget", "only", "runner", "baselines", "workloads",
+    "ranks_per_domain", "timeout", "budget", "only", "runner", "baselines", "workloads", "mappings",
 }  # fmt: skip
 
 

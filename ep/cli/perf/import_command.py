@@ -15,6 +15,7 @@ from ep.perf.importers.files import import_files
 from ep.perf.importers.launches import MAX_RANKS
 from ep.perf.results import FORMAT, VERSION, Results, write_results
 from ep.report.text import one_line, quoted_lines
+from ep.settings import ImportMapping, project_settings
 
 
 def command(
@@ -22,6 +23,9 @@ def command(
     runner: Annotated[str, typer.Option(metavar="KEY", help="The type of machine that was timed.")],
     out: Annotated[Path, typer.Option(help="The results file to write.")] = Path("results.json"),
     backend: Annotated[str | None, typer.Option(help="File the cases under this name, not the format's own.")] = None,
+    mapping: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Read the files as this table of tool.ep.mappings says.")
+    ] = None,
     commit: Annotated[str | None, typer.Option(help="The commit that was timed.")] = None,
     date: Annotated[str | None, typer.Option(help="ISO 8601 or Unix seconds. Default: the newest file's.")] = None,
     software: Annotated[
@@ -29,7 +33,7 @@ def command(
     ] = None,
     where: Annotated[list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Read only these CSV rows.")] = None,
     ranks: Annotated[
-        int | None, typer.Option(min=1, max=MAX_RANKS, help="How many ranks a DeepEP launch must have.")
+        int | None, typer.Option(min=1, max=MAX_RANKS, help="How many ranks a launch has, if its log does not say.")
     ] = None,
     files_per_launch: Annotated[int, typer.Option(min=1, help="Join this many logs in a row as one launch.")] = 1,
     allow_missing_ranks: Annotated[
@@ -40,12 +44,13 @@ def command(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print what was imported as JSON.")] = False,
 ) -> None:
-    """Turn DeepEP logs, nccl-tests output, pytest-benchmark JSON, trace summaries or CSV into a results file."""
+    """Turn the logs and reports of benchmarks, trace summaries or CSV into a results file."""
     check_output("--out", out, writes=FORMAT, inputs=files)
     imported = import_files(
         files,
         runner=runner,
-        backend=backend,
+        backend=backend or mapping,
+        mapping=None if mapping is None else _mapping_named(mapping),
         commit=commit,
         date=date,
         software=_pairs("--software", software),
@@ -66,6 +71,13 @@ def command(
         print(f"Wrote {out}")
     if results.failures:
         raise typer.Exit(Status.FAILED)
+
+
+def _mapping_named(name: str) -> ImportMapping:
+    mappings = project_settings(Path.cwd(), ["mappings"]).mappings
+    if name not in mappings:
+        raise InputError(f"pyproject.toml has no [tool.ep.mappings.{name}]; it has {', '.join(mappings) or 'none'}")
+    return mappings[name]
 
 
 def _print_table(results: Results) -> None:

@@ -3,17 +3,26 @@
 import io
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 from statistics import median
 
 from ep import tables
 from ep.contract.errors import InputError
-from ep.perf.importers.launches import UNKNOWN_BACKEND, Part, Timing, checked_time_us
+from ep.perf.importers.launches import (
+    GIGABYTE,
+    MICROSECONDS,
+    UNKNOWN_BACKEND,
+    Part,
+    Timing,
+    checked_time_us,
+    gigabyte_us,
+)
 from ep.perf.results import Failure, Key
 
 COLUMNS = ("case", "launch", "time_us")
+BANDWIDTH = "gb/s"  # the one unit that is not of time
 HEADER_WITHIN_LINES = 100
 _HEADER_WITHIN_CHARS = 100_000
 _MAX_BYTES = 10**18
@@ -37,7 +46,7 @@ _FAILED_WORDS = (
 )  # fmt: skip
 _NO = ("no", "n", "0", "0.0")
 _NO_FAILURE = ("", "no", "n", "false", "none", "null", "nan", "na", "n/a", "-", "ok", "success")
-_UNIT_COLUMNS = ("unit", "units", "time_unit", "time_units")
+UNIT_COLUMNS = ("unit", "units", "time_unit", "time_units")
 _OTHER_TIME_UNIT = re.compile(r"[mn]?s|[mn]?secs?|(?:milli|nano)?seconds?|millis|nanos|min(?:ute)?s?|cycles?")
 _SUMMARY_ROWS = ("total", "grand total", "sum", "average", "mean")
 
@@ -51,13 +60,13 @@ class Header:
     names: list[str]
 
 
-def find_header(text: str) -> Header | None:
-    """The first line that names at least two of the three columns. Titles and comments may stand above it."""
+def find_header(text: str, columns: Collection[str] = COLUMNS) -> Header | None:
+    """The first line that names at least two of the columns, or the only one. Titles may stand above it."""
     lines = io.StringIO(text[:_HEADER_WITHIN_CHARS], newline=None)
     for number, line in enumerate(islice(lines, HEADER_WITHIN_LINES), 1):
         for separator in tables.SEPARATORS:
-            names = [_column_name(cell) for cell in tables.split_line(line, separator)]
-            if len(set(COLUMNS) & set(names)) >= 2:
+            names = [column_name(cell) for cell in tables.split_line(line, separator)]
+            if len(names) > 1 and len(set(columns) & set(names)) >= min(len(columns), 2):
                 return Header(number, separator, names)
     return None
 
@@ -67,16 +76,20 @@ def is_row(text: str, header: Header) -> bool:
     return not text.startswith("#") and text.count(header.separator) >= len(header.names) - 1
 
 
-def read_csv_table(text: str, header: Header, *, source: str, where: Mapping[str, str]) -> list[Part]:
-    """One part for each launch. The rows of a case in a launch are samples, and give their median."""
-    where = {_column_name(name): value for name, value in where.items()}
-    for name in (*COLUMNS, *where):
+def require_columns(header: Header, names: Collection[str], source: str) -> None:
+    for name in names:
         if header.names.count(name) != 1:
             count = "more than one" if name in header.names else "no"
             raise InputError(f"{source} has {count} column {name!r}. Its columns are: {', '.join(header.names)}")
-    decimal_mark = tables.find_decimal_mark(row["time_us"] for _, row in _rows(text, header, source))
-    samples = _Samples(source, decimal_mark)
-    for place, row in _rows(text, header, source):
+
+
+def read_csv_table(text: str, header: Header, *, source: str, where: Mapping[str, str]) -> list[Part]:
+    """One part for each launch. The rows of a case in a launch are samples, and give their median."""
+    where = {column_name(name): value for name, value in where.items()}
+    require_columns(header, (*COLUMNS, *where), source)
+    decimal_mark = tables.find_decimal_mark(row["time_us"] for _, row in table_rows(text, header, source))
+    samples = Samples(source, decimal_mark)
+    for place, row in table_rows(text, header, source):
         if all(row[name] == value for name, value in where.items()):
             samples.add(row, place)
     if parts := samples.parts():
@@ -87,11 +100,12 @@ def read_csv_table(text: str, header: Header, *, source: str, where: Mapping[str
     raise InputError(f"{source} has no results: it is only a header")
 
 
-class _Samples:
+class Samples:
     """The rows of one file, sorted by launch, case and rank."""
 
-    def __init__(self, source: str, decimal_mark: str | None) -> None:
+    def __init__(self, source: str, decimal_mark: str | None, unit: str = "us") -> None:
         self._source = source
+        self._unit = unit  # of the cells under time_us
         self._decimal_mark = decimal_mark
         self._times_us: dict[tuple[str, Key], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         self._logical_bytes: dict[Key, int] = {}
@@ -115,9 +129,11 @@ class _Samples:
         if case.casefold() in _SUMMARY_ROWS:
             self._summary_places[key].append(place)
         _check_same_experiment(self._experiments.setdefault(key, row), row, place)
-        time_us = _time_us(row["time_us"], self._decimal_mark, place)
+        time_us = _time_us(row["time_us"], self._unit, self._decimal_mark, place)
         self._times_us[row["launch"], key][row.get("rank", "")].append(time_us)
-        if cell := row.get("logical_bytes"):
+        if self._unit == BANDWIDTH:
+            self._logical_bytes[key] = GIGABYTE
+        elif cell := row.get("logical_bytes"):
             size = _logical_bytes(cell, self._decimal_mark, place)
             self._logical_bytes[key] = max(self._logical_bytes.get(key, 0), size)
 
@@ -144,11 +160,11 @@ class _Samples:
                 raise InputError(f"{self._source}: ranks missing for {case!r} in launch {launch}: {listed}")
             slowest_us = max(median(times_us) for times_us in by_rank.values())
             timing = Timing(backend=backend, name=case, time_us=slowest_us, logical_bytes=self._logical_bytes.get(key))
-            parts.append(Part(source=self._source, timings=[timing]))
+            parts.append(Part(source=self._source, timings=[timing], ranks_seen=frozenset(by_rank) - {""}))
         return parts
 
 
-def _rows(text: str, header: Header, source: str) -> Iterator[tuple[str, Cells]]:
+def table_rows(text: str, header: Header, source: str) -> Iterator[tuple[str, Cells]]:
     """Each row under the header, with its place for messages."""
     lines = islice(io.StringIO(text, newline=None), header.line, None)
     width = len(header.names)
@@ -162,7 +178,7 @@ def _rows(text: str, header: Header, source: str) -> Iterator[tuple[str, Cells]]
                 )
             row = dict(zip_longest(header.names, cells[:width], fillvalue=""))
             # Files joined with cat repeat their header, and each numbers its launches from the start.
-            if row["case"].lower().endswith("case") and [_column_name(cell) for cell in cells[:width]] == header.names:
+            if column_name(cells[-1]) in ("", header.names[-1]) and list(map(column_name, row.values())) == list(row):
                 raise InputError(
                     f"line {line} repeats the header. Give the files apart, or their launches would be mixed"
                 )
@@ -171,7 +187,7 @@ def _rows(text: str, header: Header, source: str) -> Iterator[tuple[str, Cells]]
         raise InputError(f"{source}, {error}") from None
 
 
-def _column_name(cell: str) -> str:
+def column_name(cell: str) -> str:
     """Time (us), TIME_US and time-us are one name."""
     words = re.findall(r"[^\W_]+", cell.casefold().replace("\N{GREEK SMALL LETTER MU}", "u"))
     return "_".join(words)
@@ -179,7 +195,7 @@ def _column_name(cell: str) -> str:
 
 def _check_unambiguous(row: Cells, place: str) -> None:
     for name, cell in row.items():
-        if name in _UNIT_COLUMNS and _OTHER_TIME_UNIT.fullmatch(cell.casefold()):
+        if name in UNIT_COLUMNS and _OTHER_TIME_UNIT.fullmatch(cell.casefold()):
             raise InputError(
                 f"{place}: {name} is {cell!r}, but time_us means microseconds. "
                 f"Convert the times if they are in {cell}, and remove the column {name}"
@@ -227,16 +243,18 @@ def _check_same_experiment(first: Cells, row: Cells, place: str) -> None:
             )
 
 
-def _time_us(cell: str, decimal_mark: str | None, place: str) -> float:
+def _time_us(cell: str, unit: str, decimal_mark: str | None, place: str) -> float:
     if decimal_mark is None and tables.could_be_thousands(cell, ","):
         raise InputError(
             f"{place}: the comma in {cell!r} could mark decimals or thousands. Write the time with a point"
         )
     decimal_mark = decimal_mark or "."
-    time_us = tables.read_number(cell, decimal_mark)
-    if time_us is None:
+    number = tables.read_number(cell, decimal_mark)
+    if number is None:
         raise InputError(f"{place}: time_us must be a number such as 12{decimal_mark}5, got {cell[:40]!r}")
-    return checked_time_us(time_us, place)
+    if unit == BANDWIDTH:
+        return gigabyte_us(number, place)
+    return checked_time_us(number * MICROSECONDS[unit], place)
 
 
 def _logical_bytes(cell: str, decimal_mark: str | None, place: str) -> int:

@@ -13,11 +13,15 @@ from ep.files import read_bytes
 from ep.perf.importers.crashes import signs_of_failure
 from ep.perf.importers.csv_table import find_header, is_row, read_csv_table
 from ep.perf.importers.deepep import read_deepep
+from ep.perf.importers.hybrid_ep import read_hybrid_ep
 from ep.perf.importers.json_reports import read_json_report
 from ep.perf.importers.launches import UNKNOWN_BACKEND, Part, measure
-from ep.perf.importers.log_lines import Line, log_lines
+from ep.perf.importers.log_lines import Line, log_lines, with_plain_spaces
+from ep.perf.importers.mapped import check_same_ranks, find_mapped_header, read_mapped_log, read_mapped_table
+from ep.perf.importers.nccl_ep import read_nccl_ep
 from ep.perf.importers.nccl_tests import read_nccl_tests
 from ep.perf.results import Failure, Results, parse_date
+from ep.settings import ImportMapping
 
 MAX_FILE_BYTES = 256 * 2**20
 _JSON_OBJECT = re.compile(r'\s*\{\s*["}]')
@@ -28,6 +32,16 @@ _LEAST_TIMES_TO_IDENTIFY = 3  # two different launches can print one or two equa
 class Imported:
     results: Results
     notes: list[str]  # what was joined, assumed or found amiss
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Reading:
+    """The options that concern each file."""
+
+    where: Mapping[str, str]
+    harmless: Sequence[str]
+    ranks: int | None
+    mapping: ImportMapping | None
 
 
 def import_files(
@@ -43,6 +57,7 @@ def import_files(
     files_per_launch: int = 1,
     allow_missing_ranks: bool = False,
     ignore_errors: Sequence[str] = (),
+    mapping: ImportMapping | None = None,
 ) -> Imported:
     """The arguments are the options of `ep import`."""
     if not all(text.strip() for text in ignore_errors):
@@ -53,9 +68,12 @@ def import_files(
         notes.append("a file named more than once was counted once")
     if not distinct or len(distinct) % files_per_launch:
         raise InputError(f"{len(distinct)} files do not make whole launches of {files_per_launch} files each")
+    reading = _Reading(where=where or {}, harmless=ignore_errors, ranks=ranks, mapping=mapping)
     parts = []
     for start in range(0, len(distinct), files_per_launch):
-        parts += _read(distinct[start : start + files_per_launch], where=where or {}, harmless=ignore_errors)
+        parts += _read(distinct[start : start + files_per_launch], reading)
+    if mapping and not allow_missing_ranks:
+        check_same_ranks(parts)
     whole_run_failures = _whole_run_failures(parts)
     # The launches that survived are no fair sample, and the failed one may lack its slowest ranks.
     failed_backends = {failure.backend for failure in whole_run_failures}
@@ -98,48 +116,63 @@ def import_files(
     return Imported(results, distinct_notes)
 
 
-def _read(paths: Sequence[Path], *, where: Mapping[str, str], harmless: Sequence[str]) -> list[Part]:
+def _read(paths: Sequence[Path], reading: _Reading) -> list[Part]:
     """The parts in one file, or in the logs of one launch."""
     # A crashed job's log may hold any bytes, and they must not cost the lines around them.
     texts = [read_bytes(path, MAX_FILE_BYTES).decode("utf-8-sig", errors="replace") for path in paths]
-    if len(paths) == 1:
-        parts = _read_file(texts[0], str(paths[0]), where=where, harmless=harmless)
+    if reading.mapping:
+        parts = _read_mapped("\n".join(texts), " + ".join(map(str, paths)), reading, reading.mapping)
+    elif len(paths) == 1:
+        parts = _read_file(texts[0], str(paths[0]), reading)
     else:
         # Each log is read alone first, so that a message can name the node that failed or has no results.
-        parts = [_read_log(text, str(path), harmless) for path, text in zip(paths, texts, strict=True)]
+        parts = [_read_log(text, str(path), reading) for path, text in zip(paths, texts, strict=True)]
         if not any(part.crash for part in parts):
-            parts = [_read_log("\n".join(texts), " + ".join(map(str, paths)), harmless)]
+            parts = [_read_log("\n".join(texts), " + ".join(map(str, paths)), reading)]
     fingerprint = _fingerprint(parts, texts)
     for part in parts:
         part.fingerprint = fingerprint
     return parts
 
 
-def _read_file(text: str, source: str, *, where: Mapping[str, str], harmless: Sequence[str]) -> list[Part]:
+def _read_file(text: str, source: str, reading: _Reading) -> list[Part]:
     if header := find_header(text):
         other_lines = (line for line in log_lines(text) if not is_row(line.text, header))
-        if signs := signs_of_failure(other_lines, harmless):
+        if signs := signs_of_failure(other_lines, reading.harmless):
             return [Part(source=source, crash=_crash_message(signs, source))]
-        return read_csv_table(text, header, source=source, where=where)
-    if where:
+        return read_csv_table(text, header, source=source, where=reading.where)
+    if reading.where:
         raise InputError(f"--where chooses rows of a CSV, and {source} has no header case,launch,time_us")
     # A job may print its settings as JSON, and its results after them.
     results_follow = "GB/s" in text[text.rfind("}") :]
     if results_follow or not _JSON_OBJECT.match(text):
-        return [_read_log(text, source, harmless)]
+        return [_read_log(text, source, reading)]
     part = read_json_report(text, source)
-    if not part.timings and not part.crash:
+    if not (part.timings or part.failures or part.crash):
         raise InputError(f"{source} has no results: its list of benchmarks or ranks is empty")
     return [part]
 
 
-def _read_log(text: str, source: str, harmless: Sequence[str]) -> Part:
+def _read_mapped(text: str, source: str, reading: _Reading, mapping: ImportMapping) -> list[Part]:
+    header = None if mapping.patterns else find_mapped_header(text, mapping, source)
+    other_lines = (line for line in log_lines(text) if not (header and is_row(line.text, header)))
+    if signs := signs_of_failure(other_lines, reading.harmless):
+        return [Part(source=source, crash=_crash_message(signs, source))]
+    if header:
+        return read_mapped_table(text, header, mapping, source=source, where=reading.where)
+    return read_mapped_log(text, mapping, source=source, where=reading.where)
+
+
+def _read_log(text: str, source: str, reading: _Reading) -> Part:
+    text = with_plain_spaces(text)
     part = Part(source=source)
     # nccl-tests' count of wrong values is left to its own reader, which knows which rows they are in.
-    signs = signs_of_failure(log_lines(text), [*harmless, "# Out of bounds values"])
+    signs = signs_of_failure(log_lines(text), [*reading.harmless, "# Out of bounds values"])
     try:
         read_deepep(text, part)
-        read_nccl_tests(text, part)
+        read_hybrid_ep(text, part)
+        read_nccl_ep(text, part)
+        read_nccl_tests(text, part, reading.ranks)
     except InputError:
         if not signs and not part.failures:  # otherwise the failure is what cut the line off
             raise
@@ -147,7 +180,10 @@ def _read_log(text: str, source: str, harmless: Sequence[str]) -> Part:
     if signs:
         part.crash = _crash_message(signs, source)
     if not (part.timings or part.failures or part.crash):
-        cause = "it has no result line of DeepEP's tests or nccl-tests, and no CSV header case,launch,time_us"
+        cause = (
+            "it has no result line of DeepEP, hybrid-ep, NCCL EP or nccl-tests, and no CSV header case,launch,time_us. "
+            "Describe another format under [tool.ep.mappings.NAME], and pass --mapping NAME"
+        )
         if not text.strip():
             cause = "it is empty"
         elif "\0" in text[:200]:

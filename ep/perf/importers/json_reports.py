@@ -1,12 +1,13 @@
-"""JSON from other tools: pytest-benchmark's report, and the decode-step summary that `ep trace` writes."""
+"""JSON from other tools: the reports of pytest-benchmark and Google Benchmark, and the summary of `ep trace`."""
 
 import json
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from ep.contract.errors import InputError
-from ep.perf.importers.launches import Part, Timing, checked_time_us
+from ep.perf.importers.launches import MICROSECONDS, Part, Timing, checked_time_us
+from ep.perf.importers.nccl_report import read_nccl_report
 from ep.schema import decode
 
 TRACE_SCHEMA = "frontier-decode-batch-trace.v1"
@@ -39,6 +40,21 @@ class _BenchmarkReport:
 
 
 @dataclass
+class _GoogleBenchmark:
+    name: str
+    real_time: float = 0.0
+    time_unit: Literal["ns", "us", "ms", "s"] = "ns"
+    run_name: str | None = None
+    aggregate_name: str | None = None
+    skipped: bool = False
+
+
+@dataclass
+class _GoogleReport:
+    benchmarks: list[_GoogleBenchmark]
+
+
+@dataclass
 class _Statistics:
     mean_ms: float
 
@@ -62,6 +78,10 @@ def read_json_report(text: str, source: str) -> Part:
         document = json.loads(text)
         if failed := _failed_tests(document):
             return Part(source=source, crash="\n".join([f"{source} reports failed tests:", *failed]))
+        if "results" in document and "nccl_version" in document:
+            return read_nccl_report(document, source)
+        if "benchmarks" in document and "context" in document:
+            return _google_benchmark(decode(_GoogleReport, {"benchmarks": document["benchmarks"]}, source), source)
         if "benchmarks" in document:
             # A test's parameters may hold half a surrogate pair, which `decode` refuses even in a key that it skips.
             document = json.loads(json.dumps(document, ensure_ascii=False).encode(errors="replace"))
@@ -78,7 +98,10 @@ def read_json_report(text: str, source: str) -> Part:
         raise InputError(f"{source} is a profiler trace: import the summary that `ep trace --json` makes of it")
     if document.get("format") == "ep-results":
         raise InputError(f"{source} is a results file already, and needs no import")
-    raise InputError(f"{source} has no results: it is JSON, but neither pytest-benchmark's nor {TRACE_SCHEMA}")
+    raise InputError(
+        f"{source} has no results: it is JSON, but neither {TRACE_SCHEMA} "
+        "nor a report of pytest-benchmark, Google Benchmark or nccl-tests"
+    )
 
 
 def _failed_tests(document: dict[str, Any]) -> list[str]:
@@ -107,9 +130,22 @@ def _pytest_benchmark(report: _BenchmarkReport, source: str) -> Part:
                 backend="pytest-benchmark",
                 name=name,
                 time_us=checked_time_us(benchmark.stats.median * 1e6, f"{source}, benchmark {name!r}"),
-                logical_bytes=size if type(size) is int else None,
+                logical_bytes=int(size) if type(size) in (int, float) and size % 1 == 0 else None,
             )
         )
+    return part
+
+
+def _google_benchmark(report: _GoogleReport, source: str) -> Part:
+    """A case has the median of its repetitions, which a report may hold in place of them."""
+    part = Part(source=source)
+    runs = [run for run in report.benchmarks if not run.skipped]
+    with_median = {run.run_name for run in runs if run.aggregate_name == "median"}
+    for run in runs:
+        name = run.run_name or run.name
+        if run.aggregate_name == ("median" if name in with_median else None):
+            time_us = checked_time_us(run.real_time * MICROSECONDS[run.time_unit], f"{source}, benchmark {name!r}")
+            part.timings.append(Timing(backend="google-benchmark", name=name, time_us=time_us))
     return part
 
 

@@ -11,13 +11,16 @@ from ep.perf.results import MAX_TIME_US, MIN_TIME_US, Failure, Key, Measurement
 
 MAX_RANKS = 65_536
 _MOST_SPANS = 20
+GIGABYTE = 10**9
+MICROSECONDS = {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6}  # in each unit
 UNKNOWN_BACKEND = "imported"  # where neither the file nor --backend names one
 
 # How each setting reads in a case name. Baselines are filed under these names, so they must never change.
 _TAGS = {
     "nodes": "n{}", "ranks": "r{}", "tokens": "t{}", "hidden": "h{}", "experts": "e{}", "top_k": "k{}",
     "top_groups": "g{}", "num_sms": "sm{}", "batch": "b{}", "step": "{}", "dtype": "{}", "redop": "{}",
-    "expert_alignment": "align{}", "biases": "bias{}", "size_bytes": "{}B", "place": "{}",
+    "expert_alignment": "align{}", "biases": "bias{}", "size_bytes": "{}B", "place": "{}", "layout": "{}",
+    "per": "per_{}",
 }  # fmt: skip
 
 
@@ -27,6 +30,7 @@ class Timing:
     name: str
     time_us: float
     settings: dict[str, Any] = field(default_factory=dict)
+    dtype_if_several: str | None = None  # it enters the case's name only in a run that has another as well
     logical_bytes: int | None = None
     rank: int | None = None  # None: the time stands for the whole launch
     node: int | None = None  # the launcher's label, where each node prints a time and no rank
@@ -47,6 +51,7 @@ class Part:
     software: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     may_be_one_node: bool = False  # it names no rank or node, so other files may hold the rest of its launch
+    ranks_seen: frozenset[str] = frozenset()  # of a table, whose one timing is that of its slowest rank
     commit: str | None = None
     date: str | None = None
     crash: str | None = None  # why the job as a whole failed; its times then count for nothing
@@ -66,11 +71,23 @@ def checked_time_us(time_us: float, where: str) -> float:
     return time_us
 
 
+def gigabyte_us(rate_gbps: float, where: str) -> float:
+    """The gate compares times, so a bare bandwidth is filed as the time that one gigabyte takes."""
+    if not rate_gbps > 0:
+        raise InputError(f"{where}: a bandwidth of {rate_gbps:g} GB/s is no measurement")
+    return checked_time_us(1e6 / rate_gbps, where)
+
+
+def bytes_moved(rate_gbps: str, time_us: str) -> int:
+    return round(float(rate_gbps) * float(time_us) * 1e3)
+
+
 def measure(
     parts: Sequence[Part], *, ranks: int | None = None, allow_missing_ranks: bool = False
 ) -> tuple[list[Measurement], list[str]]:
     """One measurement for each case, and notes on what was joined or missing."""
     _complete_settings(parts, ranks)
+    _tell_dtypes_apart([timing for part in parts for timing in part.timings])
     launches: dict[Key, list[_Launch]] = defaultdict(list)
     for part in parts:
         shares: dict[Key, dict[int | None, list[Timing]]] = defaultdict(lambda: defaultdict(list))
@@ -135,6 +152,15 @@ def _complete_settings(parts: Sequence[Part], ranks: int | None) -> None:
         known = shapes[timing.name, timing.settings["ranks"]]
         if "hidden" not in timing.settings and len(known) == 1:
             timing.settings = next(iter(known.values())).settings
+
+
+def _tell_dtypes_apart(timings: Sequence[Timing]) -> None:
+    dtypes: dict[str, set[str | None]] = defaultdict(set)
+    for timing in timings:
+        dtypes[timing.name].add(timing.dtype_if_several)
+    for timing in timings:
+        if timing.dtype_if_several and len(dtypes[timing.name]) > 1:
+            timing.settings = timing.settings | {"dtype": timing.dtype_if_several}
 
 
 def _join(launches: list[_Launch], share: _Launch) -> None:
