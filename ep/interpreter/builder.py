@@ -10,8 +10,7 @@ import triton.language as tl
 from triton._C.libtriton import ir
 from triton.runtime.interpreter import TensorHandle, _get_np_dtype, interpreter_builder
 
-from ep.interpreter import device, floats, threads, turns
-from ep.interpreter.device import Unmodelled
+from ep.interpreter import Unmodelled, device, floats, threads, turns
 from ep.interpreter.ptx.memory import agreed
 from ep.interpreter.ptx.run import run_inline
 
@@ -63,7 +62,9 @@ class Builder:
     def create_load(self, pointers: Any, cache: Any, eviction: Any, is_volatile: bool) -> Any:
         return self.create_masked_load(pointers, _everywhere(pointers), None, cache, eviction, is_volatile)
 
-    def create_masked_load(self, pointers: Any, mask: Any, other: Any, cache: Any, eviction: Any, volatile: bool) -> Any:
+    def create_masked_load(
+        self, pointers: Any, mask: Any, other: Any, cache: Any, eviction: Any, volatile: bool
+    ) -> Any:
         if _depends_on_thread(pointers, mask, other) and _is_scalar(pointers):
             loaded = _load_in_each_thread(pointers, mask, other, volatile)
         elif threads.diverged():

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ep.interpreter import device
-from ep.interpreter.device import Unmodelled
+from ep.interpreter import Unmodelled, device
 
 _DEFAULT_PAD_BYTES = 9216  # torch's: a word for each of 32 channels and 72 ranks
 _WORD_BYTES = 4
@@ -207,7 +206,9 @@ def _flip(words: list[int], value: int, timeout_ms: int) -> None:
     sem, threads = "release" if value else "acquire", np.arange(len(words))
     began = time.monotonic()
     while pending.any():
-        old = device.atomic("cas", addresses, values, pending, sem=sem, scope="sys", compare=1 - values, threads=threads)
+        old = device.atomic(
+            "cas", addresses, values, pending, sem=sem, scope="sys", compare=1 - values, threads=threads
+        )
         pending = pending & (old != 1 - value)
         waited_s = time.monotonic() - began
         if pending.any() and not device.pretend_gpu():  # a race check does its own waiting

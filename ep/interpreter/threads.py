@@ -12,8 +12,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-from ep.interpreter import device
-from ep.interpreter.device import Unmodelled
+from ep.interpreter import Unmodelled, device
 
 _PER_THREAD_SHAPE = (-1, *[1] * 11)
 

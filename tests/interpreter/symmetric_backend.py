@@ -161,7 +161,9 @@ class Symmetric:
         # The inbox, then the outbox. A token's place in both is given by its rank and its number.
         self.rows = symm_mem.empty(2, places, config.hidden, dtype=config.dtype, device=group.device)
         # Each rank's token count, then each place's ids and weights.
-        self.routes = symm_mem.empty(MOST_RANKS.value + places * 2 * config.top_k, dtype=torch.int32, device=group.device)
+        self.routes = symm_mem.empty(
+            MOST_RANKS.value + places * 2 * config.top_k, dtype=torch.int32, device=group.device
+        )
         self.rows_handle = symm_mem.rendezvous(self.rows, group.process_group)
         self.routes_handle = symm_mem.rendezvous(self.routes, group.process_group)
         # On a GPU torch reuses freed memory with its pad, which may still hold an earlier instance's flags.

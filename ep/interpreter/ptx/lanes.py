@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from triton.runtime.interpreter import interpreter_builder
 
-from ep.interpreter import device
-from ep.interpreter.device import Unmodelled
+from ep.interpreter import Unmodelled, device
 
 WARP = 32
 TYPES: dict[str, np.dtype[Any]] = {
@@ -21,7 +20,9 @@ TYPES: dict[str, np.dtype[Any]] = {
 }
 _ADDRESS = re.compile(r"\[\s*([^\s+\]]+)\s*(?:\+\s*(\S+?)\s*)?\]")
 _FLOAT_BITS = re.compile(r"0[fFdD]([0-9a-fA-F]{8,16})")
-_UNKNOWN_SPECIAL = re.compile(r"%(n?cluster|envreg|pm\d|lanemask|gridid|n(sm|warp)id|\w*smem|is_explicit|current_graph)")
+_UNKNOWN_SPECIAL = re.compile(
+    r"%(n?cluster|envreg|pm\d|lanemask|gridid|n(sm|warp)id|\w*smem|is_explicit|current_graph)"
+)
 _SMS = 132
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import cache
 
-from ep.interpreter.device import Unmodelled
+from ep.interpreter import Unmodelled
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _LABEL = re.compile(r"([\w$%.]+)\s*:(?!:)")

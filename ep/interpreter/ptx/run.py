@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ep.interpreter import device, threads
-from ep.interpreter.device import Unmodelled
+from ep.interpreter import Unmodelled, device, threads
 from ep.interpreter.ptx import arithmetic, memory
 from ep.interpreter.ptx.lanes import TYPES, Lanes, from_bits, to_bits
 from ep.interpreter.ptx.parse import Program, parse
