@@ -13,6 +13,7 @@ from ep.checks.edges import REFUSAL_EDGES, edges_of, rounds_with_rows, verified_
 from ep.checks.expectation import Expectation
 from ep.checks.known import KnownFault
 from ep.checks.outcome import CheckResult
+from ep.interpreter import Unmodelled
 
 _MOST_DRAWN_CASES = {"smoke": 20, "pr": 500, "nightly": 10**6}
 # The other scripts do not compare their results with the oracle.
@@ -28,8 +29,8 @@ class FailedCase:
 class _Stop(BaseException):
     """Ends a check. It is no Exception, so that Hypothesis lets it through and does not run the case again."""
 
-    def __init__(self, failed: FailedCase | None = None) -> None:
-        self.failed = failed
+    def __init__(self, failed: FailedCase | None = None, unmodelled: Unmodelled | None = None) -> None:
+        self.failed, self.unmodelled = failed, unmodelled
 
 
 class CaseLoop:
@@ -67,6 +68,8 @@ class CaseLoop:
         except Unfit as unfit:
             self._outcome.note(str(unfit))
         except _Stop as stop:
+            if stop.unmodelled:
+                raise stop.unmodelled from None
             failed = stop.failed
         for reason in designer.unfit:
             self._outcome.note(reason)
@@ -108,7 +111,10 @@ class CaseLoop:
 
         asked_at = time.monotonic()
         for _ in range(self._check.attempts):
-            result = case_runner.judge(case)
+            try:
+                result = case_runner.judge(case)
+            except Unmodelled as unmodelled:
+                raise _Stop(unmodelled=unmodelled) from None
             if result.failure:
                 break
         if outcome.cases == 0:

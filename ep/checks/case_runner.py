@@ -13,6 +13,7 @@ from ep.checks.on_rank.verifier import WrongResult
 from ep.contract.errors import PeerError, Status, UnavailableError
 from ep.contract.limits import Limits
 from ep.contract.printable import storable
+from ep.interpreter import Unmodelled
 from ep.ranks import RankError, Ranks
 from ep.settings import Settings
 from ep.verify.compare import Mismatch
@@ -99,6 +100,8 @@ class CaseRunner:
                 run_case, self.settings.backend, sent, may_refuse, timeout_s=limit_s, per_phase=True
             )
         except RankError as error:
+            if error.reply and error.reply.raised_a(Unmodelled):
+                raise Unmodelled(error.reply.error_message) from None
             if error.status == Status.UNJUDGED:
                 raise UnavailableError(str(error)) from None
             timed_out = time.monotonic() - began >= timeout_s

@@ -18,6 +18,7 @@ from ep.checks.outcome import CheckResult, Report
 from ep.checks.reach import edges_out_of_reach
 from ep.checks.reproducer import Minimiser, Reproducer, record_failure
 from ep.contract.errors import describe_error
+from ep.interpreter import Unmodelled
 from ep.ranks import Ranks
 from ep.ranks.job import JobError
 from ep.ranks.placing import resolve_settings
@@ -60,9 +61,12 @@ class Checker:
         # A check that is listed must show its fault. Any other stays clear of all known faults.
         avoided = [] if listed else self.known
         designer = self._designer(check)
-        failed = CaseLoop(
-            check, case_runner=self.case_runner, designer=designer, outcome=outcome, avoided=avoided
-        ).run()
+        loop = CaseLoop(check, case_runner=self.case_runner, designer=designer, outcome=outcome, avoided=avoided)
+        try:
+            failed = loop.run()
+        except Unmodelled as unmodelled:
+            message = f"the backend uses {unmodelled}, which cannot run on a CPU"
+            return CheckResult(name=check.name, state="skipped", message=message, time_s=time.monotonic() - began)
         if failed:
             self._judge_failure(outcome, failed, listed)
         elif designer.unmet:

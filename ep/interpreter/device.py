@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 from triton._C.libtriton import interpreter as raw
 
+from ep.interpreter import Unmodelled as Unmodelled
+
 WARP_THREADS = 32
 DEFAULT_WARPS = 4
 
@@ -27,10 +29,6 @@ _OPERATIONS_BY_KIND = {
     "u": _INTEGER_OPERATIONS | {"min": "UMIN", "max": "UMAX"},
     "f": {"add": "FADD"},
 }
-
-
-class Unmodelled(Exception):
-    """A kernel or its host code did something that has no model on a CPU. The message names it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Conversions of BF16 and FP8 that round as a GPU's do. Triton's interpreter truncates the one and misrounds the other."""
+"""Conversions of BF16 and FP8 that round as a GPU's do, which those of Triton's interpreter do not."""
 
 from functools import cache
 from typing import Any

@@ -11,7 +11,7 @@ from ep.location import relative_source_path
 from ep.ranks.calls import Reply
 
 # A rank whose innermost frame is in one of these is waiting for a peer or for the device.
-_WAITING_MODULES = ("ep.kernels", "ep.transport", "ep.ranks", "ep.contract.group")
+_WAITING_MODULES = ("ep.interpreter", "ep.kernels", "ep.transport", "ep.ranks", "ep.contract.group")
 _WAITING_PATHS = ("torch/distributed", "torch/cuda", "triton", *map(relative_source_path, _WAITING_MODULES))
 _FRAME = re.compile(r'^\s*File "(.*)", line', re.MULTILINE)  # as faulthandler writes it
 

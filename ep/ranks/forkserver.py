@@ -32,7 +32,9 @@ def main(descriptor: int, folder: str) -> None:
         import_module("ep.ranks.worker")
         with suppress(ImportError, AttributeError):
             import_module("triton.language")
-            if os.environ.get("TRITON_INTERPRET") != "1":
+            if os.environ.get("TRITON_INTERPRET") == "1":
+                import_module("ep.interpreter.stand_ins")
+            else:
                 import_module("triton.runtime.cache").triton_key()  # hashes the compiler, for every worker at once
         gc.freeze()  # the collector would otherwise copy every page of torch's objects into each worker
         gc.enable()

@@ -11,6 +11,8 @@ from bdb import BdbQuit
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -41,6 +43,8 @@ def work(order: dict[str, Any], connections: dict[int, Connection]) -> None:
         debugger.take_terminal(*order["terminal"])
 
     if order["placement"] != "streams":
+        if order["cpu"] and find_spec("triton"):
+            import_module("ep.interpreter.stand_ins").install()
         _serve(first, connections[first], order, partial(_join_processes, order, first))
         return
     barrier = ThreadBarrier(order["size"])

@@ -54,7 +54,8 @@ def talk_between_threads(out):
     ballot = ptx("{ .reg .pred p; setp.lt.s32 p, $1, 35; vote.sync.ballot.b32 $0, p, -1; }", "=r,r", (thread,))
     count = ptx("{ .reg .pred p; setp.lt.s32 p, $1, 35; bar.red.popc.u32 $0, 0, p; }", "=r,r", (thread,))
     if thread == 33:
-        ptx("st.global.v2.b32 [$1], {$2, $3}; st.global.b32 [$1+8], $4; mov.u32 $0, 0;", "=r,l,r,r,r", (out, other, ballot, count))  # fmt: skip
+        stores: tl.constexpr = "st.global.v2.b32 [$1], {$2, $3}; st.global.b32 [$1+8], $4; mov.u32 $0, 0;"
+        ptx(stores, "=r,l,r,r,r", (out, other, ballot, count))
 
 
 @triton.jit

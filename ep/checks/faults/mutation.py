@@ -83,7 +83,7 @@ def _load_copy(name: str, module: str, sources: dict[str, str]) -> ModuleType:
     """Run `module` from `sources`, with its imports of other kernel modules turned to their copies."""
     if module in _NOT_COPIED:
         return sys.modules[module]
-    copy_name = f"_ep_{name}_{module.removeprefix(f'{_PACKAGE}.').replace('.', '_')}"
+    copy_name = f"{module}_of_{name}"
     if copy_name in sys.modules:
         return sys.modules[copy_name]
 

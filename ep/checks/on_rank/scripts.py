@@ -15,6 +15,7 @@ from ep.checks.on_rank.membership import Killed
 from ep.checks.on_rank.verifier import WrongResult
 from ep.contract.errors import Error, PeerError
 from ep.contract.group import Group
+from ep.interpreter import Unmodelled
 from ep.ranks.local import die_after_reply
 from ep.ranks.streams import share_one_core
 from ep.verify.compare import Mismatch
@@ -81,7 +82,7 @@ def run_case(group: Group, backend: str, case: Case, may_refuse: bool) -> RankRe
         executor.verifier.wrong_results.append(WrongResult(message=str(mismatch)))
         result.out_of_step = True
     except Exception as error:
-        if not may_refuse:
+        if not may_refuse or isinstance(error, Unmodelled):
             raise
         if group.device.type == "cuda":
             torch.cuda.current_stream().synchronize()  # raises if the refusal has cost the CUDA context
