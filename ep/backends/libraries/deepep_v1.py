@@ -28,7 +28,7 @@ from ep.contract.wire import Direction, Wire
 
 LIBRARY = Library(
     name="DeepEP",
-    apis=(Api("deep_ep", "Buffer", versions="1.2.1 to 2.1"),),
+    apis=(Api("deep_ep", "Buffer.destroy", versions="1.2 to 2.1"),),
     install="build DeepEP 2.1 from https://github.com/deepseek-ai/DeepEP, or pip install sgl-deep-ep",
     least_capability=8,
 )

@@ -19,6 +19,7 @@ class Api:
 
     module: str
     attribute: str
+    """A name in the module, or a dotted path from there."""
     versions: str
     """The releases that have it, in words: "2.0 and 2.1"."""
 
@@ -59,7 +60,7 @@ class Library:
     def api(self) -> Api | None:
         """The form that is installed."""
         for api in self._installed_apis():
-            if hasattr(_module_if_present(api.module), api.attribute):
+            if _defines(_module_if_present(api.module), api.attribute):
                 return api
         return None
 
@@ -99,6 +100,14 @@ def _distributions_by_package() -> dict[str, list[str]]:
 
 def _is_installed(package: str) -> bool:
     return sys.modules.get(package) is not None or find_spec(package) is not None
+
+
+def _defines(owner: object, path: str) -> bool:
+    for name in path.split("."):
+        if not hasattr(owner, name):
+            return False
+        owner = getattr(owner, name)
+    return True
 
 
 def _module_if_present(name: str) -> ModuleType | None:
