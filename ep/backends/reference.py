@@ -100,6 +100,7 @@ class Reference:
         replicas=True,
         rank_masks=True,
         masked_ranks_rejoin=True,
+        multi_node_masks=True,
         multi_node=True,
         checks_input=True,
         bounded_waits=True,

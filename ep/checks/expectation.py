@@ -134,6 +134,9 @@ def _why_masks_cannot_run(case: Case, target: Target) -> str | None:
             return "a dead rank cannot join a collective"
     if not case.has_masks:
         return None
+    limits = target.limits.for_ranks(case.ranks)
+    if limits.rank_masks and not limits.multi_node_masks and target.nodes(case.config, case.ranks) > 1:
+        return "the backend does not declare multi_node_masks"
     if case.script not in ("rounds", "killed-rank") or case.reference:
         return "only plain rounds can have a mask"
     if any(round_.hold or round_.call == "graph" or round_.spoil != "none" for round_ in case.rounds):

@@ -1,6 +1,6 @@
 """The ranks that take part in an exchange."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,11 +61,12 @@ class Group:
         return values
 
     @contextmanager
-    def together(self, phase: str, timeout_s: float) -> Iterator[None]:
+    def together(self, phase: str, timeout_s: float, members: Sequence[int] | None = None) -> Iterator[None]:
         """Bracket the launch of kernels that wait for peers. It does nothing between processes.
 
         Stream ranks pass a host barrier at both ends. Do not load a kernel or allocate inside it: either can sync
-        the device, and would then deadlock against a kernel that is waiting for this rank.
+        the device, and would then deadlock against a kernel that is waiting for this rank. Under a rank mask,
+        `members` is the ranks that take part.
         """
         yield
 

@@ -84,6 +84,7 @@ class Limits:
     replicas: bool = False  # an expert map may also put an expert on several ranks
     rank_masks: bool = False  # set_active_ranks(mask)
     masked_ranks_rejoin: bool = False  # a later mask may bring back a rank that has been masked
+    multi_node_masks: bool = False  # masks work between nodes too
     multi_node: bool = False
     multi_node_nvlink: bool = False  # the hosts of one NVLink domain, as in a GB200 rack, are one node to it
     checks_input: bool = False  # bad tensors, bad ids and unequal configs raise ep.Error
@@ -106,7 +107,11 @@ class Limits:
                 raise InputError(f"{name} must be None or a collection of positive integers, not {sizes!r}")
         if self.weights_applied_by == "caller" and not self.delivers_weights:
             raise InputError('weights_applied_by="caller" needs delivers_weights: the caller must have them to apply')
-        for feature, basis in (("replicas", "expert_maps"), ("masked_ranks_rejoin", "rank_masks")):
+        for feature, basis in (
+            ("replicas", "expert_maps"),
+            ("masked_ranks_rejoin", "rank_masks"),
+            ("multi_node_masks", "rank_masks"),
+        ):
             if getattr(self, feature) and not getattr(self, basis):
                 raise InputError(f"{feature}=True needs {basis}=True")
         names = {declared.name for declared in fields(self)} - {"above_ranks"}

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from queue import Empty, SimpleQueue
@@ -28,19 +28,26 @@ class ThreadBarrier:
         self._arrived: dict[str, dict[int, Any]] = {}
         self._inboxes: list[SimpleQueue[list[Any] | str]] = [SimpleQueue() for _ in range(size)]
 
-    def wait(self, tag: str, rank: int, value: Any, phase: str, timeout_s: float) -> list[Any]:
-        """Ranks meet only at the same `tag`, so that one which skipped a call cannot stand in at another."""
+    def wait(
+        self, tag: str, rank: int, value: Any, phase: str, timeout_s: float, members: Sequence[int] | None = None
+    ) -> list[Any]:
+        """Ranks meet only at the same `tag`, so that one which skipped a call cannot stand in at another.
+
+        `members` is the ranks that meet, if they are not all.
+        """
+        members = members or range(self.size)
+        tag = f"{tag} of {list(members)}" if len(members) < self.size else tag
         with self._lock:
             arrived = self._arrived.setdefault(tag, {})
             arrived[rank] = value
-            if len(arrived) == self.size:
-                self._release(tag, [arrived[peer] for peer in range(self.size)])
+            if len(arrived) == len(members):
+                self._release(tag, [arrived[peer] for peer in members])
         try:
             outcome = self._inboxes[rank].get(timeout=timeout_s)
         except Empty:
             with self._lock:
                 if self._arrived.get(tag) is arrived:
-                    self._release(tag, name_ranks([peer for peer in range(self.size) if peer not in arrived]))
+                    self._release(tag, name_ranks([peer for peer in members if peer not in arrived]))
             outcome = self._inboxes[rank].get_nowait()
         if isinstance(outcome, str):
             raise PeerError(f"rank {rank} timed out after {timeout_s:g} s waiting for {outcome} in {phase}")
@@ -65,16 +72,18 @@ class StreamGroup(Group):
         return self._barrier.wait("gather", self.rank, value, "a host collective", self._barrier.host_timeout_s)
 
     @contextmanager
-    def together(self, phase: str, timeout_s: float) -> Iterator[None]:
-        self._barrier.wait("enter", self.rank, None, phase, timeout_s)
+    def together(self, phase: str, timeout_s: float, members: Sequence[int] | None = None) -> Iterator[None]:
+        self._barrier.wait("enter", self.rank, None, phase, timeout_s, members)
         try:
             yield
         except Exception:
-            self._barrier.wait("leave", self.rank, False, phase, timeout_s)
+            self._barrier.wait("leave", self.rank, False, phase, timeout_s, members)
             raise
-        launched = self._barrier.wait("leave", self.rank, True, phase, timeout_s)
+        launched = self._barrier.wait("leave", self.rank, True, phase, timeout_s, members)
         if not all(launched):
-            failed = name_ranks([peer for peer, ok in enumerate(launched) if not ok])
+            failed = name_ranks(
+                [peer for peer, ok in zip(members or range(self.size), launched, strict=True) if not ok]
+            )
             raise PeerError(f"rank {self.rank} cannot finish {phase}: {failed} raised in it")
 
 

@@ -166,6 +166,7 @@ def test_every_field_of_limits_has_a_narrower_and_a_wider_side():
         "above_ranks": ({}, {8: {"unused_slots": False}}),
     }
     needs = {"replicas": {"expert_maps": True}, "masked_ranks_rejoin": {"rank_masks": True}}
+    needs["multi_node_masks"] = {"rank_masks": True}
     for name in sorted({field.name for field in fields(ep.Limits)} - {"rules"}):
         default = getattr(ep.Limits(), name)
         by_type = (True, False) if type(default) is bool else (None, 4) if default is None else (("a", "b"), ("b",))

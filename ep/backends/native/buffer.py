@@ -1,5 +1,7 @@
 """ep.Buffer: the public face of the native kernels."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -7,12 +9,13 @@ import torch
 from ep.backends.native.calls import CombineCall, DispatchCall
 from ep.backends.native.endpoint import Endpoint
 from ep.backends.native.formats import KERNEL_CODES
-from ep.backends.native.geometry import Geometry
+from ep.backends.native.geometry import Geometry, physical_config
 from ep.backends.native.handle import Handle
 from ep.backends.native.interop.ranges import profiler_range
 from ep.backends.native.kernel_set import KernelSet
 from ep.backends.native.many_nodes import ManyNodes
 from ep.backends.native.one_node import OneNode
+from ep.backends.native.optional.fp8_combine import Fp8CombineEndpoint
 from ep.backends.native.session import Pending, Session
 from ep.backends.native.tiles import Machine
 from ep.contract.config import Config
@@ -28,6 +31,7 @@ from ep.transport.nodes import find_node_size
 
 MAX_ROWS = 2**28  # a link holds a row number beside two flags, and slots are counted in 32 bits
 MAX_LANES = 64
+MAX_EXPERTS = 8192
 
 _FORMAT_NAMES = tuple(row_format.name for row_format in KERNEL_CODES)
 
@@ -39,10 +43,10 @@ class Buffer:
 
     limits: ClassVar[Limits] = Limits(
         placements=PLACEMENTS,
-        layouts=("rank", "expert"),
+        layouts=("rank", "expert", "batched"),
         modes=("throughput", "latency"),
         max_top_k=128,
-        max_experts=8192,
+        max_experts=MAX_EXPERTS,
         row_order="source",
         rounding_steps=2,
         live_results=None,
@@ -50,6 +54,8 @@ class Buffer:
         fp8=_FORMAT_NAMES,
         fp8_passthrough=_FORMAT_NAMES,
         column_scales=True,
+        combine_formats=("fp8",),
+        payloads=True,
         expert_alignment=True,
         borrow=True,
         combine_buffer=True,
@@ -63,10 +69,16 @@ class Buffer:
         split=True,
         side_stream=True,
         autograd=True,
+        expert_maps=True,
+        replicas=True,
+        rank_masks=True,
+        masked_ranks_rejoin=True,
         multi_node=True,
         checks_input=True,
         bounded_waits=True,
         age_counters=True,
+        deterministic=True,
+        batch_invariant=True,
     )
     _kernel_set: ClassVar[type[KernelSet]] = KernelSet
 
@@ -86,24 +98,25 @@ class Buffer:
             raise UnavailableError(f"this rank's device is {group.device}: {wanted}, before Triton is imported")
         node_size = find_node_size(group, config.ranks_per_node)
         _check_size(group, config, node_size)
-        endpoint = Endpoint(group, config, node_size, self._kernel_set)
-        self._session = Session(OneNode(endpoint) if node_size == group.size else ManyNodes(endpoint))
+        endpoint_type = Fp8CombineEndpoint if config.combine_format else Endpoint
+        endpoint = endpoint_type(group, config, node_size, self._kernel_set)
+        self._session = Session(OneNode(endpoint) if node_size == group.size else ManyNodes(endpoint), config)
 
     @staticmethod
     def memory_bytes(config: Config, ranks: int) -> int:
         """The device memory that each of `ranks` ranks needs, owned results aside. Set `ranks_per_node` for nodes."""
-        if config.expert_map is not None:
-            Buffer.limits.require(config, ranks)
         node_size = min(config.ranks_per_node or ranks, ranks)
         geometry = Geometry(config, ranks, node_size, node=0, machine=Machine(sms=1))
         # Across nodes, a call holds a segment's rows going to and coming from each other node, and its own node's sums.
         boxes = 2 * geometry.segments - 1 if geometry.segments > 1 else 0
-        return geometry.size_bytes + boxes * config.max_tokens * geometry.combine_kind.row_bytes
+        sent_bytes = config.row_bytes + (geometry.payload_kind.row_bytes if geometry.payload_kind else 0)
+        row_bytes = max(geometry.combine_kind.row_bytes, sent_bytes)
+        return geometry.size_bytes + boxes * config.max_tokens * row_bytes
 
     def dispatch(
         self, x: Tensor, topk_ids: Tensor | None = None, topk_weights: Tensor | None = None, **options: Any
     ) -> Dispatched:
-        """Send each token to its experts' ranks. Options: exact, scales, handle, running_counts."""
+        """Send each token to its experts' ranks. Options: exact, scales, payloads, handle, running_counts."""
         with profiler_range("ep.dispatch"):
             call = DispatchCall(self._session, x, topk_ids, topk_weights, None, **options)
             call.send(split=False)
@@ -144,7 +157,12 @@ class Buffer:
         self._session.check_handle(handle, rows_needed=True)
         if self._session.pending is not None:
             raise StateError("peers may be reading the combine buffer: wait() for the pending call first")
-        return endpoint.view(endpoint.geometry.combine_area, self.config.dtype, handle.rows, self.config.hidden)
+        rows = endpoint.view(endpoint.geometry.combine_area, self.config.dtype, handle.rows, self.config.hidden)
+        return rows.view(self._session.output_shape(handle)).data if self._session.batch_rows else rows
+
+    def set_active_ranks(self, mask: Tensor | Sequence[bool]) -> None:
+        """Leave out of later calls the ranks whose entry is False. It waits for this rank's calls so far."""
+        self._session.set_active_ranks(mask)
 
     def check(self) -> None:
         """Wait for this rank's calls so far, and raise anything that their kernels have flagged."""
@@ -169,7 +187,10 @@ class Buffer:
         return {"transport": f"{inside} and {'NCCL' if on_gpu else 'Gloo'}", "num_qps": str(len(exchange.lanes))}
 
     def describe_wire(self, direction: Direction, exact: bool) -> Wire:
-        return native_wire(self.config.layout, self.config.mode, exact)
+        wire = native_wire(self.config.layout, self.config.mode, exact)
+        if self.config.recv_layout.row_per_slot and torch.are_deterministic_algorithms_enabled():
+            return replace(wire, scale_up="slot")
+        return wire
 
     def close(self) -> None:
         """Free everything, without waiting for peers. Borrowed results keep their memory until they are dropped."""
@@ -186,6 +207,12 @@ def _check_size(group: Group, config: Config, node_size: int) -> None:
     nodes = group.size // node_size
     if node_size > MAX_RANKS.value:
         raise UnsupportedError(f"a node holds at most {MAX_RANKS.value} ranks, not {node_size}: set ranks_per_node")
+    physical_experts = physical_config(config, group.size).num_experts
+    if physical_experts > MAX_EXPERTS:
+        raise UnsupportedError(
+            f"the longest list of expert_map, times the {group.size} ranks, is {physical_experts} experts; "
+            f"it may be at most {MAX_EXPERTS}"
+        )
     padding = config.num_experts * config.expert_alignment
     slots = group.size * config.max_tokens * config.top_k
     if max(config.recv_capacity(group.size), slots + padding) > MAX_ROWS:

@@ -3,6 +3,7 @@
 A call's fields keep the caller's tensors alive, because a side stream may read them after the caller has let them go.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,12 +11,14 @@ import torch
 from ep.backends.native.gradients import track_combine, track_dispatch
 from ep.backends.native.handle import Handle
 from ep.backends.native.interop.casts import autocast_rows, float32_weights
+from ep.backends.native.optional.batches import in_batches, mark_dead_rows
+from ep.backends.native.optional.payloads import pack_payloads, unpack_payloads
 from ep.backends.native.session import Session, dense_rows
 from ep.backends.native.transfer import CombineInputs, DispatchInputs, Transfer
 from ep.contract.dispatched import Dispatched
 from ep.contract.errors import Error, InputError, UnsupportedError
 from ep.contract.rounding import round_up
-from ep.contract.validation import INTEGERS, check_routing, check_rows, check_tensor
+from ep.contract.validation import INTEGERS, check_payloads, check_routing, check_rows, check_tensor
 
 
 class DispatchCall:
@@ -34,6 +37,7 @@ class DispatchCall:
         *,
         exact: bool = True,
         scales: torch.Tensor | None = None,
+        payloads: Sequence[torch.Tensor] | None = None,
         handle: Handle | None = None,
         running_counts: torch.Tensor | None = None,
         **unknown: Any,
@@ -42,6 +46,7 @@ class DispatchCall:
         self._session = session
         self._x = x = autocast_rows(x, session.config.dtype)
         self._scales = scales
+        self._payloads = payloads
         self._handle = handle
         self._running_counts = running_counts
         if isinstance(handle, Handle):
@@ -65,8 +70,12 @@ class DispatchCall:
         tokens = check_rows(config, device, self._x, self._scales)
         if self._x.requires_grad and config.quantisation and torch.is_grad_enabled():
             raise UnsupportedError("FP8 rows carry no gradient: dispatch x.detach(), or use fp8=False")
+        if self._payloads is not None or config.payload_bytes:
+            self._payloads = check_payloads(config, device, tokens, [] if self._payloads is None else self._payloads)
+            if self._payloads and not config.payload_bytes:
+                raise InputError("payloads need room in the buffer: list their widths in Config(payload_bytes=)")
         if self._running_counts is not None:
-            shape = (session.exchange.endpoint.local_experts,)
+            shape = (session.exchange.endpoint.held_experts,)
             check_tensor("running_counts", self._running_counts, shape, INTEGERS, device)
         if self._handle is None:
             if self._exact and session.on_gpu and torch.cuda.is_current_stream_capturing():
@@ -96,6 +105,10 @@ class DispatchCall:
             # The backward pass comes after a borrowed result's end, so under autograd results are owned.
             borrow=session.config.borrow and not self._tracked,
         )
+        if session.placement and self._handle is None and session.placement.moves_experts:
+            inputs.ids = session.guard(session.placement.physical_ids, inputs.ids)
+        if self._payloads:
+            inputs.payload = session.guard(pack_payloads, self._payloads, exchange.endpoint.geometry.payload_kind)
         self._transfer = session.guard(exchange.send_dispatch, inputs, split)
 
     def receive(self) -> Dispatched:
@@ -107,12 +120,20 @@ class DispatchCall:
             except Error as error:
                 session.refuse(error)  # the peers are about to wait for this rank's combine
                 raise
-        if got.scales is not None and session.config.scale_layout == "column":
-            got.scales = _column_major(got.scales)
+        if session.placement:
+            session.placement.drop_spare_experts(got)
+        if self._payloads:
+            got.payloads = unpack_payloads(got.payloads[0], self._payloads)
         if self._running_counts is not None and got.expert_counts is not None:
             self._running_counts.add_(got.expert_counts)
         if self._tracked:
+            if session.batch_rows:
+                mark_dead_rows(got, session.batch_rows)
             got = track_dispatch(session, got, self._x, self._given_weights)
+        if session.batch_rows:
+            got = in_batches(got, session.batch_rows)
+        if got.scales is not None and session.config.scale_layout == "column":
+            got.scales = _column_major(got.scales)
         del self._transfer  # it holds the buffer's memory, which close() must be able to free
         return got
 
@@ -141,18 +162,28 @@ class CombineCall:
         try:
             _check_options(session, stream, unknown)
             self._check_tensors()
+            self._check_gradients()
         except Error as error:
             session.refuse(error)
             raise
         session.admit()
-        self._weights_tracked = self._weighted and handle.tracked is not None and handle.tracked.received.requires_grad
+        if session.batch_rows:
+            self._y = y.flatten(0, 1)
+
+    def _check_gradients(self) -> None:
+        tracked, bias = self._handle.tracked, self._bias
+        self._weights_tracked = self._weighted and tracked is not None and tracked.received.requires_grad
         bias_tracked = bias is not None and bias.requires_grad
-        self._tracked = (y.requires_grad or self._weights_tracked or bias_tracked) and torch.is_grad_enabled()
+        self._tracked = (self._y.requires_grad or self._weights_tracked or bias_tracked) and torch.is_grad_enabled()
+        if self._tracked and self._session.config.combine_format:
+            raise UnsupportedError(
+                "an FP8 combine carries no gradient: combine under torch.no_grad(), or use no combine_format"
+            )
 
     def _check_tensors(self) -> None:
         config, device = self._session.config, self._session.device
         self._session.check_handle(self._handle, rows_needed=True)
-        check_tensor("y", self._y, (self._handle.rows, config.hidden), (config.dtype,), device)
+        check_tensor("y", self._y, self._session.output_shape(self._handle), (config.dtype,), device)
         if self._bias is not None:
             ids, _ = self._handle.routing()
             check_tensor("bias", self._bias, (len(ids), config.hidden), (config.dtype,), device)
@@ -173,6 +204,7 @@ class CombineCall:
             kind=endpoint.geometry.combine_kind,
             weighted=self._weighted,
             bias=None if self._bias is None else dense_rows(self._bias),
+            packed=endpoint.geometry.packed_kind,
         )
         self._transfer = self._session.guard(exchange.send_combine, inputs, split)
 
@@ -200,6 +232,6 @@ def _packed(scales: torch.Tensor) -> torch.Tensor:
 
 def _column_major(scales: torch.Tensor) -> torch.Tensor:
     """Each column contiguous and starting on 16 bytes, as grouped GEMMs load them."""
-    rows, columns = scales.shape
+    *batches, rows, columns = scales.shape
     padded_rows = round_up(rows, 16 // scales.itemsize)
-    return scales.new_empty((columns, padded_rows)).T[:rows].copy_(scales)
+    return scales.new_empty((*batches, columns, padded_rows)).mT[..., :rows, :].copy_(scales)

@@ -5,8 +5,9 @@ This is most of an eager call's host time, so it makes few tensors, by torch's c
 named tuples by position, from variables named for their fields.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -86,7 +87,6 @@ class Endpoint:
         node, local_rank = divmod(group.rank, node_size)
         members = range(node * node_size, (node + 1) * node_size)
         self.group = group
-        self.config = config
         self.machine = describe_machine(group, config)
         self.geometry, self.kernels = geometry_and_kernels(
             kernel_set,  # type: ignore[arg-type]
@@ -98,14 +98,19 @@ class Endpoint:
             device_index=group.device.index,
         )
         geometry = self.geometry
+        self.config = geometry.config
         self.status = DeviceStatus(config, group.device, group.rank, members, geometry.segment_tokens)
         self.memory = PeerMemory(group, members, geometry.size_bytes, zeroed_bytes=HEAD_BYTES.value)
         if geometry.batch_rows:
             self.memory.own[: HEAD_BYTES.value].view(torch.int64)[BATCH_ROWS.value].fill_(geometry.batch_rows)
         self.spin_permit = SpinPermit(group, self.machine, has_peers=node_size > 1)
         self.id = object()
+        self.mask: object = None  # changes whenever the active ranks do
         self.dispatches = 0
-        self.local_experts = len(config.experts_on(group.size).held_by(group.rank))
+        self.held_experts = len(config.experts_on(group.size).held_by(group.rank))
+        self.local_experts = len(self.config.experts_on(group.size).held_by(group.rank))  # with a map's spare ones
+        self._together = group.together
+        self._peer_tables: dict[Sequence[int], torch.Tensor] = {}  # kept, since a graph may hold their addresses
         self._has_peers = node_size > 1
         self._flag_shares: int = flag_shares(ROWS.value, geometry.rank_bins)
         self._views: dict[tuple[int, torch.dtype, int], torch.Tensor] = {}
@@ -132,9 +137,23 @@ class Endpoint:
             larger_ranks=larger_ranks,
         )
 
+    def set_members(self, members: tuple[int, ...]) -> None:
+        """Make these ranks the whole node, which is the only one. Their blocks of experts close up."""
+        if members not in self._peer_tables:
+            self._peer_tables[members] = self._peers.new_tensor([self.memory.addresses[rank] for rank in members])
+        larger_ranks = self.geometry.experts % self.geometry.node_size
+        self._node = self._node._replace(
+            peers=self._peer_tables[members].data_ptr(),
+            rank=members.index(self.group.rank),
+            ranks=len(members),
+            larger_ranks=sum(rank < larger_ranks for rank in members),
+        )
+        self.status.members = members
+        self._together = partial(self.group.together, members=members)
+
     def run(self, phase: str, launches: Iterable[Launch]) -> None:
         if self.group.streams:
-            with self.group.together(phase, self.config.timeout_s):
+            with self._together(phase, self.config.timeout_s):
                 for launch in launches:
                     launch()
         else:
@@ -164,6 +183,7 @@ class Endpoint:
         summary_words = 2 * self.local_experts + 2
         records = self._new_int32s(route_words + summary_words)
         handle = Handle(buffer_id=self.id, serial=self.dispatches, tokens=tokens, top_k=top_k, records=records)
+        handle.mask = self.mask
         self.dispatches += 1
         routes = records.data_ptr()
         summary = routes + 4 * route_words
@@ -188,7 +208,7 @@ class Endpoint:
         landing, landed = geometry.landings[turn], self._landed[turn]
         size = geometry.capacity if num_rows is None else num_rows
         if geometry.batch_rows:
-            size = self.local_experts * geometry.batch_rows
+            size = self.held_experts * geometry.batch_rows
         handle.exact = num_rows is not None
         handle.rows = size
         handle.borrowed = inputs.borrow
@@ -228,6 +248,23 @@ class Endpoint:
         sizes = Sizes(kind.row_bytes, kind.scale_bytes, geometry.row_limit, 0 if geometry.batch_rows else size)
         return Delivery(handle, plan, kind, sizes, landing, landed, result, dispatched)
 
+    def allocate_payload(self, delivery: Delivery, inputs: DispatchInputs) -> Delivery:
+        """Add the payloads' bytes to a result. They are a delivery of their own, to the same rows."""
+        kind, handle = self.geometry.payload_kind, delivery.handle
+        assert kind is not None
+        area = self.geometry.payload_areas[handle.serial % len(self._landed)]
+        matrix = self.view if inputs.borrow else self._new_matrix
+        rows = matrix(area, torch.uint8, handle.rows, kind.hidden)
+        delivery.dispatched.payloads = [rows]
+        return replace(
+            delivery,
+            kind=kind,
+            sizes=delivery.sizes._replace(row_bytes=kind.row_bytes, scale_bytes=0),
+            landing=delivery.landing._replace(rows=area),
+            landed=delivery.landed._replace(rows=self._base + area),
+            result=delivery.result._replace(rows=rows.data_ptr()),
+        )
+
     def scatter(
         self, delivery: Delivery, x: torch.Tensor, scales: torch.Tensor | None, *, first: int, final: bool, wait: bool
     ) -> list[Launch]:
@@ -242,7 +279,8 @@ class Endpoint:
         signals = final and self._has_peers
         by_block = signals and self._signals_by_block(blocks)
         flags = ScatterFlags(
-            chained=geometry.chained,
+            # A chain's sum is rounded, and a token's own rank makes none. So its bits would depend on its rank.
+            chained=geometry.chained and not torch.are_deterministic_algorithms_enabled(),
             padded=self.config.expert_alignment > 1,
             final=final,
             announce=by_block,
@@ -391,6 +429,11 @@ class Endpoint:
         step = count - int(taken[0])
         flags += step
         taken += step
+
+    def restart_counts(self, count: int, *, everywhere: bool) -> None:
+        """Go on from this signal count under a new mask. With `everywhere`, the other members do too."""
+        launch = self.kernels.restart.bind(1, self._node, count, everywhere)
+        launch()
 
     def take_failures(self, failures: torch.Tensor) -> None:
         """Give up too if a partner has. `failures` has that word from this rank's partner in each node."""

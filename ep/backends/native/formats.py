@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ep.contract.rounding import round_up
 from ep.contract.row_format import FP8_FP32, FP8_UE8M0, MXFP8, NVFP4, RowFormat
 from ep.kernels import rows
 
@@ -77,3 +78,8 @@ def row_kind(dtype: torch.dtype, hidden: int, quantisation: RowFormat | None = N
         scale_bytes=scale_bytes,
         scale_word_bytes=1 if scale_bytes % 4 else 4,
     )
+
+
+def packed_kind(hidden: int) -> RowKind:
+    """The bytes in which a row travels back in an FP8 combine: its codes and then its scales, each on 16 bytes."""
+    return row_kind(torch.uint8, round_up(hidden, 16) + round_up(FP8_FP32.scale_bytes(hidden), 16))

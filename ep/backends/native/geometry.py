@@ -1,8 +1,9 @@
 """The sizes that follow from a config, and the map of a rank's peer memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ep.backends.native.formats import row_kind
+from ep.backends.native.formats import RowKind, packed_kind, row_kind
+from ep.backends.native.optional.payloads import payload_kind
 from ep.backends.native.tiles import MAX_PARTS, Machine
 from ep.contract.config import Config
 from ep.contract.rounding import round_up
@@ -23,6 +24,18 @@ class Scratch:
     starts: int
 
 
+def physical_config(config: Config, ranks: int) -> Config:
+    """`config` as the kernels see it.
+
+    With a map, every rank has a block as large as the longest rank's list, and no slot chooses its spare experts.
+    """
+    if config.expert_map is not None:
+        config = replace(config, num_experts=ranks * config.experts_on(ranks).most_held, expert_map=None)
+    if config.recv_layout.batch_per_expert:
+        config = replace(config, expert_alignment=1)
+    return config
+
+
 class Geometry:
     """Offsets are in bytes from the start of peer memory, and are the same on every rank of a node.
 
@@ -30,6 +43,7 @@ class Geometry:
     """
 
     def __init__(self, config: Config, ranks: int, node_size: int, node: int, machine: Machine) -> None:
+        self.config = config = physical_config(config, ranks)
         layout, expert_map = config.recv_layout, config.experts_on(ranks)
         self.node_size = node_size
         self.segments = ranks // node_size  # a rank sends one segment of tokens for each node
@@ -39,6 +53,8 @@ class Geometry:
         self.row_limit = min(self.capacity, config.max_recv_rows or self.capacity)  # batches have room for more
         self.dispatch_kind = row_kind(config.dtype, config.hidden, config.quantisation)
         self.combine_kind = row_kind(config.dtype, config.hidden)
+        self.packed_kind = packed_kind(config.hidden) if config.combine_format else None
+        self.payload_kind = payload_kind(config.payload_bytes)
 
         self.by_expert = layout.grouped_by_expert
         self.weighted = layout.weighted_combine
@@ -74,11 +90,16 @@ class Geometry:
         )
         self.landings = [self._reserve_landing(scales_start) for _ in range(2 if config.borrow else 1)]
         self.combine_area = self._reserve(self.area_bytes)
+        self.packed_area = self._reserve_rows(self.packed_kind)
+        self.payload_areas = [self._reserve_rows(self.payload_kind) for _ in self.landings]
 
     def _reserve(self, size_bytes: int) -> int:
         offset = self.size_bytes
         self.size_bytes += round_up(size_bytes, _ALIGNMENT_BYTES)
         return offset
+
+    def _reserve_rows(self, kind: RowKind | None) -> int:
+        return self._reserve(self.capacity * kind.row_bytes if kind else 0)
 
     def _reserve_landing(self, scales_start: int) -> Destination:
         area = self._reserve(self.area_bytes)

@@ -84,6 +84,7 @@ class Handle:
     top_k: int
     records: torch.Tensor = field(repr=False)  # int32: the plan's routes, then its summary
     exact: bool = False
+    mask: object = field(default=None, repr=False)  # stands for the ranks that were active
     rows: int = 0
     borrowed: bool = False
     links: torch.Tensor | None = field(default=None, repr=False)  # an owned result's; else they stay where they landed

@@ -12,6 +12,7 @@ from ep.backends.native.tiles import SIGNAL_WARPS, TILES, Grid, Machine
 from ep.contract.config import Config
 from ep.kernels import combine, direct, dispatch, plan, signals
 from ep.kernels.launch import Variant, variant
+from ep.kernels.optional import fp8_combine, placement
 from ep.kernels.optional.batches import IN_BATCHES
 from ep.kernels.rows import PLAIN
 
@@ -43,6 +44,11 @@ class KernelSet:
     nodes_kernel = combine.ep_combine_nodes
     refuse_kernel = signals.ep_refuse
     failures_kernel = signals.ep_take_failures
+    choose_kernel = placement.ep_dispatch_choose
+    restart_kernel = placement.ep_restart_counts
+    stage_fp8_kernel = fp8_combine.ep_combine_stage_fp8
+    gather_fp8_kernel = fp8_combine.ep_combine_gather_fp8
+    nodes_fp8_kernel = fp8_combine.ep_combine_nodes_fp8
 
     def __init__(self, config: Config, geometry: Geometry, machine: Machine, device_index: int | None) -> None:
         self._config = config
@@ -73,8 +79,10 @@ class KernelSet:
         self.leave = self._variant(self.leave_kernel, SIGNAL_WARPS)
         self.refuse = self._variant(self.refuse_kernel, SIGNAL_WARPS)
         self.failures = self._variant(self.failures_kernel, SIGNAL_WARPS)
+        self.choose = self._variant(self.choose_kernel, SIGNAL_WARPS, TOKENS=max(1, 256 // geometry.slots))
+        self.restart = self._variant(self.restart_kernel, SIGNAL_WARPS)
         # Choosing a variant would otherwise be much of an eager call's host time.
-        for name in ("plan_parts", "scatter", "direct", "finish", "stage", "gather"):
+        for name in ("plan_parts", "scatter", "direct", "finish", "stage", "gather", "stage_fp8", "gather_fp8"):
             setattr(self, name, lru_cache(maxsize=256)(getattr(self, name)))
 
     def _variant(self, kernel: Any, warps: int, registers: int | None = None, **constants: Any) -> Variant:
@@ -127,7 +135,7 @@ class KernelSet:
             and geometry.experts <= direct.DIRECT_MAX_EXPERTS
             and tokens <= direct.DIRECT_MAX_TOKENS
         )
-        if geometry.chained or self._config.expert_alignment > 1 or not fits or not aligned or kind.row_bytes % 16:
+        if geometry.chained or geometry.config.expert_alignment > 1 or not fits or not aligned or kind.row_bytes % 16:
             return None
         grid = self._small_call_machine.direct_grid(tokens, kind.hidden, geometry.fan_out)
         if grid is None:
@@ -165,6 +173,37 @@ class KernelSet:
         grid = self._node_grid("gather", kind, tokens, aligned)
         return self._choose(self.nodes_kernel, grid, kind, aligned, SLOTS=self.node_slots)
 
+    def stage_fp8(self, kind: RowKind, rows: int, aligned: bool) -> Choice:
+        grid = self._machine.row_grid(rows, kind.hidden, self._geometry.slots, aligned)
+        return self._choose(self.stage_fp8_kernel, grid, kind, aligned, FP8_UNIT=self._machine.arch >= 89)
+
+    def gather_fp8(self, kind: RowKind, tokens: int, aligned: bool) -> Choice:
+        geometry = self._geometry
+        grid = self._machine.packed_grid(
+            tokens, kind.hidden, fan_out=geometry.fan_out, slots=geometry.slots, aligned=aligned
+        )
+        constants = {"FP8_UNIT": self._machine.arch >= 89, "PACKS": geometry.segments > 1}
+        return self._choose(self.gather_fp8_kernel, grid, kind, aligned, **constants)
+
+    def nodes_fp8(self, kind: RowKind, tokens: int, aligned: bool) -> Choice:
+        nodes, slots = self._geometry.segments, self.node_slots
+        grid = self._machine.packed_grid(tokens, kind.hidden, fan_out=nodes, slots=slots, aligned=aligned)
+        return self._choose(self.nodes_fp8_kernel, grid, kind, aligned, FP8_UNIT=self._machine.arch >= 89, SLOTS=slots)
+
+    def _optional_variants(self, tokens: int, aligned: bool) -> list[Variant]:
+        """Those of FP8 combine, payloads and expert maps, if the config has them."""
+        geometry, choices = self._geometry, []
+        has_nodes = geometry.segments > 1
+        if geometry.packed_kind:
+            for choose in (self.stage_fp8, self.gather_fp8, *([self.nodes_fp8] if has_nodes else [])):
+                choices.append(choose(geometry.combine_kind, tokens, aligned))
+        if kind := geometry.payload_kind:
+            choices += [self.scatter(kind, False, tokens, True), self.finish(kind, tokens)]
+            if has_nodes:
+                choices.append(self.pack(kind, False, tokens, True))
+        placing = [] if self._config.expert_map is None else [self.choose, self.restart]
+        return [choice.kernel for choice in choices] + placing
+
     def variants(self, tokens: int, aligned: bool) -> list[Variant]:
         """Every kernel that a round trip of `tokens` may launch. `aligned` is for the caller's tensors."""
         geometry = self._geometry
@@ -183,7 +222,8 @@ class KernelSet:
         if has_nodes:
             choices.append(self.nodes(returned, tokens, aligned))
             signalling.append(self.failures)
-        return [self.plan, *(choice.kernel for choice in choices if choice is not None), *signalling]
+        chosen = [choice.kernel for choice in choices if choice is not None]
+        return [self.plan, *chosen, *signalling, *self._optional_variants(tokens, aligned)]
 
 
 @lru_cache(maxsize=64)

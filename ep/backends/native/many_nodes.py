@@ -36,9 +36,10 @@ class _SentDispatch:
     lanes: Lanes
     inputs: DispatchInputs
     delivery: Delivery
+    payload: Delivery | None
     received: Pieces
     messages: list[list[dist.Work]]  # for each piece, one for each box
-    inboxes: list[torch.Tensor]  # rows and, if they are quantised, scales
+    inboxes: list[torch.Tensor]  # rows; scales if they are quantised; and last the payloads, if there are any
     outboxes: list[torch.Tensor]  # kept alive until the messages that read them have been waited for
 
     def receive(self) -> Dispatched:
@@ -52,9 +53,15 @@ class _SentDispatch:
                 scales = self.inboxes[1][run.box_rows] if delivery.kind.quantisation else None
                 first = run.node * endpoint.geometry.segment_tokens + run.first
                 endpoint.run("dispatch", endpoint.scatter(delivery, rows, scales, first=first, final=False, wait=False))
+                if self.payload:
+                    rows = self.inboxes[-1][run.box_rows]
+                    passing_on = endpoint.scatter(self.payload, rows, None, first=first, final=False, wait=False)
+                    endpoint.run("dispatch", passing_on)
         no_tokens = self.inputs.x[:0]
         signalling = endpoint.scatter(delivery, no_tokens, self.inputs.scales, first=0, final=True, wait=True)
         endpoint.run("dispatch", signalling + endpoint.finish(delivery, wait=False))
+        if self.payload:
+            endpoint.run("dispatch", endpoint.finish(self.payload, wait=False))
         return delivery.dispatched
 
 
@@ -64,6 +71,7 @@ class _SentCombine:
     lanes: Lanes
     node: int
     kind: RowKind
+    packed: RowKind | None  # in an FP8 combine, the nodes' sums as they travel
     bias: torch.Tensor | None
     crossing: Crossing
     messages: list[dist.Work]
@@ -77,12 +85,13 @@ class _SentCombine:
         """Add up the nodes' sums for each token."""
         endpoint, out = self.endpoint, self.out
         sources = _address_lists(self.crossing.box_rows, self.inbox, endpoint.kernels.node_slots)
-        own_offsets = torch.arange(len(out), device=out.device) * self.kind.row_bytes
+        own_offsets = torch.arange(len(out), device=out.device) * (self.packed or self.kind).row_bytes
         sources[:, self.node] = self.own_sums.data_ptr() + own_offsets
         for message in self.messages:
             self.lanes.wait(message, "combine (rows)")
         endpoint.take_failures(self.failures)
-        kernel, grid = endpoint.kernels.nodes(self.kind, len(out), is_aligned(self.kind.hidden, out, self.bias))
+        choose = endpoint.kernels.nodes_fp8 if self.packed else endpoint.kernels.nodes
+        kernel, grid = choose(self.kind, len(out), is_aligned(self.kind.hidden, out, self.bias))
         tokens = token_range(out, self.bias, grid, first=0, fan_out=endpoint.geometry.segments)
         launch = kernel.bind(grid.blocks, tokens, sources.data_ptr())
         launch()
@@ -172,24 +181,30 @@ class ManyNodes:
             received=received,
         )
 
-    def _pack(self, inputs: DispatchInputs, crossing: Crossing, outboxes: list[torch.Tensor]) -> None:
-        """Write each token, quantised if asked, into the outboxes once for each node that needs it."""
-        kernels, x, kind = self.endpoint.kernels, inputs.x, inputs.kind
+    def _pack(
+        self, x: torch.Tensor, scales: torch.Tensor | None, kind: RowKind, crossing: Crossing
+    ) -> list[torch.Tensor]:
+        """Write each token, quantised if asked, into new outboxes, once for each node that needs it."""
+        kernels = self.endpoint.kernels
+        outboxes = self._new_boxes(crossing.sent, kind)
         targets = [_address_lists(crossing.box_rows, box, kernels.node_slots) for box in outboxes]
-        prequantised = inputs.scales is not None
+        prequantised = scales is not None
         kernel, grid = kernels.pack(kind, prequantised, len(x), is_aligned(kind.hidden, x))
-        tokens = token_range(x, inputs.scales, grid, first=0, fan_out=self._nodes)
+        tokens = token_range(x, scales, grid, first=0, fan_out=self._nodes)
         # Without scales, the kernel does not read the second list.
         launch = kernel.bind(grid.blocks, tokens, targets[0].data_ptr(), targets[-1].data_ptr())
         launch()
+        return outboxes
 
     def send_dispatch(self, inputs: DispatchInputs, split: bool) -> _SentDispatch:
         endpoint = self.endpoint
         segment_ids, segment_weights, order = self._share_routing(inputs.ids, inputs.weights)
         crossing = self._plan_crossing(inputs, segment_ids, order)
-        outboxes = self._new_boxes(crossing.sent, inputs.kind)
+        outboxes = self._pack(inputs.x, inputs.scales, inputs.kind, crossing)
         inboxes = self._new_boxes(crossing.received, inputs.kind)
-        self._pack(inputs, crossing, outboxes)
+        if inputs.payload is not None and (kind := endpoint.geometry.payload_kind):
+            outboxes += self._pack(inputs.payload, None, kind, crossing)
+            inboxes += self._new_boxes(crossing.received, kind)
         messages = [
             [
                 self._send_piece(piece, outbox=outbox, outgoing=crossing.sent, inbox=inbox, incoming=crossing.received)
@@ -212,12 +227,17 @@ class ManyNodes:
         delivery = endpoint.allocate_result(handle, plan, inputs, num_rows)
         first = self._node * endpoint.geometry.segment_tokens
         own_segment = endpoint.scatter(delivery, inputs.x, inputs.scales, first=first, final=False, wait=False)
+        payload = None
+        if inputs.payload is not None:
+            payload = endpoint.allocate_payload(delivery, inputs)
+            own_segment += endpoint.scatter(payload, inputs.payload, None, first=first, final=False, wait=False)
         endpoint.run("dispatch", own_segment)
         return _SentDispatch(
             endpoint=endpoint,
             lanes=self.lanes,
             inputs=inputs,
             delivery=delivery,
+            payload=payload,
             received=crossing.received,
             messages=messages,
             inboxes=inboxes,
@@ -235,8 +255,8 @@ class ManyNodes:
         endpoint, kind, crossing = self.endpoint, inputs.kind, inputs.handle.crossing
         assert crossing is not None
         segment_tokens = endpoint.geometry.segment_tokens
-        (outbox,) = self._new_boxes(crossing.received, kind)
-        (inbox,) = self._new_boxes(crossing.sent, kind)
+        (outbox,) = self._new_boxes(crossing.received, inputs.packed or kind)
+        (inbox,) = self._new_boxes(crossing.sent, inputs.packed or kind)
         out = torch.empty((len(crossing.ids), kind.hidden), dtype=kind.dtype, device=inputs.y.device)
         offer, staging = endpoint.stage(inputs)
         # Only one block may spin here: NCCL's kernels need room beside it.
@@ -250,7 +270,7 @@ class ManyNodes:
             messages.append(
                 self._send_piece(piece, outbox=outbox, outgoing=crossing.received, inbox=inbox, incoming=crossing.sent)
             )
-        own_sums = torch.empty_like(out)
+        own_sums = inbox.new_empty(len(out), inbox.shape[1])
         self._gather(offer, inputs, own_sums, first=self._node * segment_tokens, final=True)
         # The host does not wait for the kernels, so a rank whose node has failed still sends rows. This word says so.
         own_failure, failures = endpoint.failure().repeat(2, self._nodes, 1)
@@ -260,6 +280,7 @@ class ManyNodes:
             lanes=self.lanes,
             node=self._node,
             kind=kind,
+            packed=inputs.packed,
             bias=inputs.bias,
             crossing=crossing,
             messages=messages,

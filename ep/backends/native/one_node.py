@@ -58,13 +58,18 @@ class OneNode:
             planned = True
         delivery = endpoint.allocate_result(handle, plan, inputs, num_rows)
 
-        direct = None if planned or split else endpoint.direct(delivery, inputs)
+        payload = None if inputs.payload is None else endpoint.allocate_payload(delivery, inputs)
+        direct = None if planned or split or payload else endpoint.direct(delivery, inputs)
         if direct is not None:
             sending = [direct]
         else:
             sending = [] if planned else [endpoint.plan(plan, inputs.ids, inputs.weights, tell_host=False)]
+            if payload and inputs.payload is not None:
+                sending += endpoint.scatter(payload, inputs.payload, None, first=0, final=False, wait=False)
             sending += endpoint.scatter(delivery, inputs.x, inputs.scales, first=0, final=True, wait=not split)
         receiving = endpoint.finish(delivery, wait=split)
+        if payload:
+            receiving += endpoint.finish(payload, wait=False)
         if split:
             endpoint.run("dispatch", sending)
             return _SentDispatch(endpoint, receiving, delivery.dispatched)

@@ -1,7 +1,7 @@
 """The state of a buffer between calls: open, busy, broken or closed; and the order of its calls across streams."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -13,9 +13,13 @@ from ep.backends.native.handle import Handle
 from ep.backends.native.interop.ranges import profiler_range
 from ep.backends.native.many_nodes import ManyNodes
 from ep.backends.native.one_node import OneNode
+from ep.backends.native.optional.batches import mark_dead_rows
+from ep.backends.native.optional.placement import Placement
 from ep.backends.native.transfer import CombineInputs, DispatchInputs, Result_co, Transfer
+from ep.contract.config import Config
 from ep.contract.dispatched import Dispatched
-from ep.contract.errors import Error, InputError, PeerError, StateError
+from ep.contract.errors import Error, InputError, PeerError, StateError, UnsupportedError
+from ep.contract.validation import check_mask
 
 Result = TypeVar("Result")
 
@@ -71,9 +75,12 @@ def dense_rows(rows: torch.Tensor) -> torch.Tensor:
 
 
 class Session:
-    def __init__(self, exchange: OneNode | ManyNodes) -> None:
+    def __init__(self, exchange: OneNode | ManyNodes, config: Config) -> None:
         self._exchange: OneNode | ManyNodes | None = exchange
-        self.config = exchange.endpoint.config
+        self.config = config
+        self.batch_rows = exchange.endpoint.geometry.batch_rows
+        # Only a map or a mask needs one.
+        self.placement = None if config.expert_map is None else Placement(exchange.endpoint, config)
         self.device = exchange.endpoint.group.device
         self.on_gpu = self.device.type == "cuda"
         self._stream = torch.cuda.current_stream(self.device) if self.on_gpu else None
@@ -94,8 +101,35 @@ class Session:
         endpoint = self.exchange.endpoint
         if not isinstance(handle, Handle) or handle.buffer_id is not endpoint.id:
             raise StateError("the handle is not from a dispatch of this buffer")
+        self._check_mask(handle)
         if rows_needed and handle.borrowed and endpoint.is_overwritten(handle):
             raise StateError("the handle is stale: a borrowed result lasts only until the second dispatch after it")
+
+    def output_shape(self, handle: Handle) -> tuple[int, ...]:
+        """The shape of the `y` that combine takes."""
+        if self.batch_rows:
+            return handle.rows // self.batch_rows, self.batch_rows, self.config.hidden
+        return handle.rows, self.config.hidden
+
+    def _check_mask(self, handle: Handle) -> None:
+        if handle.mask is not self.exchange.endpoint.mask:
+            raise StateError("the handle is from a dispatch under another mask of active ranks")
+
+    def set_active_ranks(self, mask: object) -> None:
+        """It is not collective, so the peers are not told if it is refused."""
+        endpoint = self.exchange.endpoint
+        if isinstance(self.exchange, ManyNodes):
+            raise UnsupportedError("this backend does not support rank masks on several nodes")
+        if self.pending is not None:
+            raise StateError("a call is pending: wait() for it before the mask changes")
+        if self.on_gpu and torch.cuda.is_current_stream_capturing():
+            raise InputError("set_active_ranks waits for the device and cannot be captured")
+        active = check_mask(mask, endpoint.group.size)
+        self.check()  # what the calls so far have flagged names ranks by the old mask
+        self.placement = self.placement or Placement(endpoint, self.config)
+        with torch.cuda.device(self.device) if self.on_gpu else nullcontext():
+            self.placement.keep_to(active)
+        self.check()  # a rejoining rank's counts are set when this returns
 
     def admit(self) -> None:
         """Begin a call whose arguments are right. If the buffer's state refuses it, the peers are told."""
@@ -171,6 +205,7 @@ class Session:
 
     def dispatch_along(self, rows: torch.Tensor, handle: Handle, weights: torch.Tensor | None = None) -> Dispatched:
         """For the backward pass: dispatch rows of any dtype and width by a handle's routing."""
+        self._check_mask(handle)
         self.admit()
         ids, recorded_weights = handle.routing()
         inputs = DispatchInputs(
@@ -184,10 +219,14 @@ class Session:
             borrow=False,
         )
         transfer: Transfer[Dispatched] = self.guard(self.exchange.send_dispatch, inputs, False)
-        return self.guard(transfer.receive)
+        got = self.guard(transfer.receive)
+        if self.batch_rows:
+            mark_dead_rows(got, self.batch_rows)
+        return got
 
     def combine_along(self, rows: torch.Tensor, handle: Handle) -> torch.Tensor:
         """For the backward pass: bring such rows back, and sum them unweighted."""
+        self._check_mask(handle)
         self.admit()
         kind = row_kind(rows.dtype, rows.shape[1])
         inputs = CombineInputs(y=dense_rows(rows), handle=handle, kind=kind, weighted=False, bias=None)
@@ -217,7 +256,7 @@ class Session:
         if self.on_gpu:
             torch.cuda.synchronize(self.device)  # replays of captured calls too, on whatever stream
         self._exchange.endpoint.spin_permit.give_back()
-        self._exchange = self.pending = None
+        self._exchange = self.pending = self.placement = None
 
 
 def _tensors(result: object) -> list[torch.Tensor]:

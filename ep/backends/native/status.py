@@ -1,5 +1,7 @@
 """What the kernels have to tell the host. The words are in host memory, so reading them needs no sync."""
 
+from collections.abc import Sequence
+
 import torch
 
 from ep.contract.config import Config
@@ -22,10 +24,12 @@ _MAX_RANKS: int = signals.MAX_RANKS.value
 
 
 class DeviceStatus:
-    def __init__(self, config: Config, device: torch.device, rank: int, members: range, segment_tokens: int) -> None:
+    def __init__(
+        self, config: Config, device: torch.device, rank: int, members: Sequence[int], segment_tokens: int
+    ) -> None:
         self._config = config
         self._rank = rank
-        self._members = members
+        self.members = members  # the ranks of this node that are not masked
         self._segment_tokens = segment_tokens
         self._tensor = torch.zeros(signals.STATUS_WORDS, dtype=torch.int64, pin_memory=device.type == "cuda")
         self._words = memoryview(self._tensor.numpy().data)
@@ -45,14 +49,14 @@ class DeviceStatus:
         cause, local_peer = divmod(fault_code, _MAX_RANKS)
         if passed_on_from:
             waiter = passed_on_from - 1
+            peer = waiter - waiter % len(self.members) + local_peer
             who = f"rank {self._rank} has no result: on another node, rank {waiter}"
             after = ""  # that rank's timeout may differ from this one's
         else:
-            waiter = self._rank
-            who = f"rank {waiter}"
+            peer = self.members[local_peer]
+            who = f"rank {self._rank}"
             after = f" after {self._config.timeout_s:g} s"
-        first_in_node = waiter - waiter % len(self._members)
-        what = _CAUSES[cause].format(after=after, peer=first_in_node + local_peer)
+        what = _CAUSES[cause].format(after=after, peer=peer)
         raise PeerError(f"{who} {what} in {_PHASES[phase]}; only close() works now")
 
     def raise_flagged(self) -> None:
@@ -67,13 +71,13 @@ class DeviceStatus:
         if needed:
             rows, peer = divmod(needed, _MAX_RANKS)
             raise InputError(
-                f"rank {self._members[peer]} would receive at least {rows} rows, "
+                f"rank {self.members[peer]} would receive at least {rows} rows, "
                 f"but max_recv_rows is {self._config.max_recv_rows}"
             )
         if overfull:
             rows, peer = divmod(overfull, _MAX_RANKS)
             raise InputError(
-                f"an expert of rank {self._members[peer]} would receive {rows} rows, which is more than its batch "
+                f"an expert of rank {self.members[peer]} would receive {rows} rows, which is more than its batch "
                 "holds: that is max_tokens rows for each rank, and at most max_recv_rows"
             )
         if failure:

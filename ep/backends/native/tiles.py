@@ -69,6 +69,7 @@ TILES = {
     ("gather", "few"): Tile(8, 1, 4096, 1, registers=128, step=1),
     ("gather", "split"): Tile(4, 1, 1024, 1, registers=128, step=1),
     ("gather", "capped"): Tile(32, 1, 8192, 1),
+    ("packed", "many"): Tile(4, 1, 2048, 32),
     ("chains", "many"): Tile(8, 1, 8192, 32),
     ("chains", "narrow"): Tile(4, 1, 1024, 8),
     ("chains", "capped"): Tile(32, 4, 8192, 1),
@@ -158,6 +159,13 @@ class Machine:
             step = tile.step or max(1, tile.warps * 32 // slots)
             blocks = self.limit(self.sms * tile.blocks_per_sm)
         return self._share_out(tile, blocks, tokens, hidden, step=step, unroll=unroll)
+
+    def packed_grid(self, tokens: int, hidden: int, *, fan_out: int, slots: int, aligned: bool) -> Grid:
+        """The grid that sums the packed rows of an FP8 combine. It never waits for peers, so one tile serves."""
+        if self.sms is None:
+            return self.token_grid("gather", tokens, hidden, fan_out=fan_out, slots=slots, aligned=aligned)
+        tile = TILES["packed", "many"] if aligned else UNALIGNED_TILE
+        return self._share_out(tile, self.limit(self.sms * tile.blocks_per_sm), tokens, hidden, step=1, unroll=8)
 
     def _tile_name(self, kernel: str, tokens: int, hidden: int, fan_out: int, quantises: bool) -> str:
         if hidden > SHORT_ROW and self.num_sms is not None:

@@ -21,6 +21,7 @@ class DispatchInputs:
     exact: bool
     earlier: Handle | None  # a dispatch of the same routing, whose row count spares an exact one its host sync
     borrow: bool
+    payload: torch.Tensor | None = None  # all payloads as one contiguous row of bytes for each token
 
 
 @dataclass(kw_only=True, slots=True)
@@ -30,6 +31,7 @@ class CombineInputs:
     kind: RowKind
     weighted: bool
     bias: torch.Tensor | None
+    packed: RowKind | None = None  # in an FP8 combine, the rows as they travel
 
 
 class Transfer(Protocol[Result_co]):
