@@ -94,7 +94,7 @@ def test_the_v2_adapter_fits(package):
     present = [name for name in known if name in classes]
     assert present, f"{package} has none of {known}"
     assert misfits(deepep, V2_CALLS, classes[present[0]]) == set()
-    assert V2_HANDLE <= {node.attr for node in ast.walk(classes["EPHandle"]) if isinstance(node, ast.Attribute)}
+    assert {node.attr for node in ast.walk(classes["EPHandle"]) if isinstance(node, ast.Attribute)} >= V2_HANDLE
 
 
 def test_the_v1_adapters_fit():
