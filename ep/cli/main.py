@@ -22,6 +22,7 @@ _MODULES = {
     "replay": "ep.cli.replay",
     "selftest": "ep.cli.selftest",
     "bench": "ep.cli.perf.bench",
+    "sweep": "ep.cli.perf.sweep",
     "import": "ep.cli.perf.import_command",
     "baseline": "ep.cli.perf.baseline",
     "gate": "ep.cli.perf.gate",

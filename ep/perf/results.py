@@ -37,6 +37,8 @@ class Measurement:
     floor_us: float | None = None  # the least time at the copy or link rate measured in the same run
     transport: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # the shape and options that were timed
+    # Times that put this one in context, and are not gated: a percentile's "median", an overlap's "call" and "gemm".
+    beside_us: dict[str, float] | None = None
 
     @property
     def key(self) -> Key:
@@ -88,9 +90,18 @@ def results_from_json(document: dict[str, Any], source: object) -> Results:
     return results
 
 
+def results_json(results: Results) -> dict[str, Any]:
+    """The body of the file. A case without `beside_us` is written as the first release wrote it."""
+    document = asdict(results)
+    for fields in document["measurements"]:
+        if fields["beside_us"] is None:
+            del fields["beside_us"]
+    return document
+
+
 def write_results(results: Results, path: Path | str) -> None:
     validate(results, f"the results for {path}")
-    write_document(path, FORMAT, VERSION, asdict(results))
+    write_document(path, FORMAT, VERSION, results_json(results))
 
 
 def parse_date(text: str) -> datetime:
@@ -128,7 +139,7 @@ def validate_measurements(measurements: Sequence[Measurement]) -> None:
         seen.add(measurement.key)
         if not measurement.launches_us:
             raise InputError(f"{name} has no launches")
-        for time_us in measurement.launches_us:
+        for time_us in (*measurement.launches_us, *(measurement.beside_us or {}).values()):
             if not MIN_TIME_US <= time_us <= MAX_TIME_US:  # NaN fails this too
                 raise InputError(f"{name} has a time of {time_us} us, outside {MIN_TIME_US:g} to {MAX_TIME_US:g}")
         for size in ("logical_bytes", "wire_bytes", "scale_up_bytes", "scale_out_bytes", "floor_us"):
@@ -222,6 +233,7 @@ def merge(runs: Sequence[Results], *, fresh: bool = False) -> Results:
         raise InputError(f"results of different runners cannot be pooled: {', '.join(runners)}")
     pooled: dict[Key, Measurement] = {}
     floors_us: dict[Key, list[float]] = {}
+    besides_us: dict[Key, list[dict[str, float]]] = {}
     for run in runs if fresh else without_copies(runs):
         for measurement in run.measurements:
             earlier = pooled.get(measurement.key)
@@ -234,6 +246,10 @@ def merge(runs: Sequence[Results], *, fresh: bool = False) -> Results:
             pooled[measurement.key] = replace(measurement, launches_us=launches_us)
             if measurement.floor_us:
                 floors_us.setdefault(measurement.key, []).append(measurement.floor_us)
+            if measurement.beside_us:
+                besides_us.setdefault(measurement.key, []).append(measurement.beside_us)
+    for key, besides in besides_us.items():
+        pooled[key].beside_us = {name: median(of[name] for of in besides if name in of) for name in besides[-1]}
     for key, floors in floors_us.items():
         pooled[key].floor_us = median(floors)  # one slow launch's floor would put the blame on the runner
     whole = any(run.selection is None for run in runs)

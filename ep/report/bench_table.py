@@ -3,6 +3,7 @@
 from statistics import median, stdev
 
 from ep.perf.results import Measurement, Results
+from ep.perf.sweep import NEAR_BEST_PERCENT, Curves
 from ep.report.summary import gb_per_s
 from ep.report.text import aligned, figure, one_line, quoted_lines
 
@@ -33,11 +34,47 @@ def bench_rows(results: Results) -> list[list[str]]:
 
 def render_bench_table(results: Results) -> str:
     lines = [one_line(f"Runner {results.runner}"), *aligned(bench_rows(results), text_columns=1)]
+    lines += [one_line(line) for measurement in results.measurements if (line := _beside(measurement))]
+    return "\n".join([*lines, *failure_lines(results)])
+
+
+def failure_lines(results: Results) -> list[str]:
+    lines = []
     failure_by_message = {failure.message: failure for failure in results.failures}
     for message, failure in failure_by_message.items():
         lines += [one_line(f"Failed: {failure.backend} {failure.case}"), *quoted_lines(message)]
     lines += [one_line(f"Sick runner: {finding}") for finding in results.sick]
-    return "\n".join(lines)
+    return lines
+
+
+def fewest_sms_rows(curves: Curves) -> list[list[str]]:
+    """A header of token counts, then two rows for each backend that was timed under limits on SMs."""
+    fewest = {(found.backend, found.tokens): found for found in curves.fewest_sms()}
+    sizes = sorted({tokens for _, tokens in fewest})
+    rows = [["tokens", *map(str, sizes)]]
+    for backend in dict.fromkeys(backend for backend, _ in fewest):
+        own = [fewest.get((backend, tokens)) for tokens in sizes]
+        rows.append([f"{backend}: best us", *(figure(found.best_us if found else None) for found in own)])
+        counts = [str(found.sms or "no limit") if found else "-" for found in own]
+        rows.append([f"{backend}: fewest SMs within {NEAR_BEST_PERCENT}%", *counts])
+    return rows
+
+
+def _beside(measurement: Measurement) -> str | None:
+    """A percentile against its median, or an overlap against each part alone."""
+    time_us, beside_us = median(measurement.launches_us), measurement.beside_us or {}
+    name = f"{measurement.backend} {measurement.case}"
+    if "median" in beside_us:
+        median_us = beside_us["median"]
+        return f"{name}: {figure(time_us)} us is {time_us / median_us:.2f} times the median of {figure(median_us)} us."
+    if beside_us.keys() >= {"call", "gemm"}:
+        call_us, gemm_us = beside_us["call"], beside_us["gemm"]
+        hidden = (call_us + gemm_us - time_us) / min(call_us, gemm_us)
+        return (
+            f"{name}: {figure(time_us)} us together; alone, the call takes {figure(call_us)} us and the GEMM"
+            f" {figure(gemm_us)} us, so {hidden:.0%} of the shorter is hidden."
+        )
+    return None
 
 
 def _cells(measurement: Measurement) -> list[str]:

@@ -25,8 +25,7 @@ class TimedWorkload(Workload):
     """A workload with a name, and how to time it. Up to DECODE_TOKENS tokens ask for latency mode."""
 
     name: str
-    # Of "dispatch", "combine" and "round-trip". With "eager-" one is timed without a graph, with "host-" on the host.
-    operations: tuple[str, ...] = BOTH
+    operations: tuple[str, ...] = BOTH  # of own.OPERATIONS, which docs/performance.md describes
     owned: bool = False  # do not borrow the results, even if the backend can lend them
     total_sms: int | None = None  # on each GPU, shared by its ranks
     gated: bool = True

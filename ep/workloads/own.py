@@ -21,8 +21,14 @@ from ep.workloads.workload import DECODE_TOKENS, PREFILL_TOKENS, Workload
 
 UNQUANTISED = "bf16"
 
-_ON_DEVICE = (*BOTH, "round-trip")
-OPERATIONS = (*_ON_DEVICE, *(f"eager-{operation}" for operation in _ON_DEVICE), *HOST)
+_ON_DEVICE = (*BOTH, "round-trip", "chain")
+OPERATIONS = (
+    *_ON_DEVICE,
+    *(f"eager-{operation}" for operation in _ON_DEVICE),
+    *HOST,
+    *(f"p99-{operation}" for operation in _ON_DEVICE),
+    *(f"overlap-{operation}" for operation in BOTH),
+)
 
 RESERVED_NAMES = ("uniform", "routing", REHEARSAL.name)  # the built-in cases that a user's could be taken for
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")

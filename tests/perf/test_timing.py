@@ -17,6 +17,10 @@ OPERATIONS = [
     "round-trip",
     "eager-dispatch",
     "eager-round-trip",
+    "chain",
+    "p99-dispatch",
+    "p99-chain",
+    "overlap-combine",
     "host-dispatch",
     "host-combine",
 ]

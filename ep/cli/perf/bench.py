@@ -3,9 +3,9 @@
 import json
 import sys
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -25,7 +25,7 @@ from ep.cli.workload_options import (
 from ep.contract.errors import Status
 from ep.git import current_commit
 from ep.overwriting import check_output
-from ep.perf.results import FORMAT, VERSION, Key, write_results
+from ep.perf.results import FORMAT, VERSION, Key, Results, results_json, write_results
 from ep.ranks.placing import declared_limits, resolve_settings
 from ep.report.bench_table import render_bench_table
 from ep.report.text import one_line
@@ -33,6 +33,9 @@ from ep.settings import Settings, load_settings, project_workloads
 from ep.workloads.cases import LAUNCHES, TimedWorkload, matching, select
 from ep.workloads.extra_cases import select_any, with_extras
 from ep.workloads.own import read_workloads, timed_workloads
+
+if TYPE_CHECKING:
+    from ep.perf.measure.bench import Bench
 
 CaseOption = Annotated[list[str] | None, typer.Option(help="Cases that match this glob. Default: the gated set.")]
 LaunchesOption = Annotated[int, typer.Option(min=1, max=1000, help="Fresh launches; each is one sample.")]
@@ -106,32 +109,13 @@ def command(
     from ep.ranks.job import run_job
 
     def main() -> int:
-        from ep.perf.measure.bench import Bench, pool, timed_setups
-        from ep.perf.measure.examine import examine
-
         by_backend = [resolve_settings(replace(settings, backend=name)) for name in backend or [settings.backend]]
         workloads = with_extras_of(by_backend, usual, case)
-        setups = timed_setups(by_backend, workloads)
-        diagnosis = examine(by_backend[0])
-        out.parent.mkdir(parents=True, exist_ok=True)
         selection = case or (["*/routing/*"] if routing else None)
         if described:
             selection = [name for timed in workloads for name in timed.cases]
-        bench = Bench(
-            setups=setups,
-            workloads=workloads,
-            runner=diagnosis.key,
-            commit=current_commit(),
-            selection=selection,
-            progress=say,
-        )
-        finished = []
-        with closing(bench):
-            for launch in range(launches):
-                finished.append(bench.launch(None, f"{launch + 1}/{launches}"))
-                results = replace(pool(finished), sick=diagnosis.sick)
-                write_results(results, out)  # a run that is stopped keeps its finished launches
-        document = {"format": FORMAT, "version": VERSION} | asdict(results)
+        results, bench = time_and_save(by_backend, workloads, selection=selection, launches=launches, out=out)
+        document = {"format": FORMAT, "version": VERSION} | results_json(results)
         typer.echo(json.dumps(document, indent=2) if as_json else render_bench_table(results))
         say_skipped(bench.skipped)
         untimed = bench.untimed_workloads()
@@ -144,14 +128,48 @@ def command(
     raise typer.Exit(run_job(main, nodes_as_ranks=nodes_as_ranks))
 
 
+def time_and_save(
+    by_backend: list[Settings], workloads: list[TimedWorkload], *, selection: list[str] | None, launches: int, out: Path
+) -> tuple[Results, "Bench"]:
+    """`by_backend` has the resolved settings of each. The bench is returned for what it has skipped."""
+    from ep.perf.measure.bench import Bench, pool, timed_setups
+    from ep.perf.measure.examine import examine
+
+    setups = timed_setups(by_backend, workloads)
+    diagnosis = examine(by_backend[0])
+    out.parent.mkdir(parents=True, exist_ok=True)
+    bench = Bench(
+        setups=setups,
+        workloads=workloads,
+        runner=diagnosis.key,
+        commit=current_commit(),
+        selection=selection,
+        progress=say,
+    )
+    finished = []
+    with closing(bench):
+        for launch in range(launches):
+            finished.append(bench.launch(None, f"{launch + 1}/{launches}"))
+            results = replace(pool(finished), sick=diagnosis.sick)
+            write_results(results, out)  # a run that is stopped keeps its finished launches
+    return results, bench
+
+
 def say(line: str) -> None:
     """Progress goes to stderr, where it cannot spoil JSON."""
     print(one_line(line), file=sys.stderr, flush=True)
 
 
 def say_skipped(skipped: dict[Key, str]) -> None:
+    for line in skipped_lines(skipped):
+        say(line)
+
+
+def skipped_lines(skipped: dict[Key, str]) -> list[str]:
     by_reason: dict[tuple[str, str], list[str]] = {}
     for (backend, case), reason in sorted(skipped.items()):
         by_reason.setdefault((backend, reason), []).append(case)
-    for (backend, reason), cases in by_reason.items():
-        say(f"Skipped {len(cases)} cases of {backend}, such as {cases[0]}: {reason}")
+    return [
+        f"Skipped {len(cases)} cases of {backend}, such as {cases[0]}: {reason}"
+        for (backend, reason), cases in by_reason.items()
+    ]

@@ -17,9 +17,10 @@ from ep.perf.measure.floor import CopyRates, measure_rates
 from ep.perf.measure.links import domain_size, traffic_on_links
 from ep.perf.measure.loaded_code import identify
 from ep.perf.measure.nccl_log import nccl_transports, start_nccl_log
+from ep.perf.measure.operations import Timed, time_operations
 from ep.perf.measure.profiling.recording import record_case
 from ep.perf.measure.stopwatch import Stopwatch
-from ep.perf.measure.timing import TimedCalls, time_operations
+from ep.perf.measure.timing import TimedCalls
 from ep.perf.results import Measurement
 from ep.ranks import phase, state
 from ep.transport.nodes import find_domains
@@ -76,7 +77,7 @@ def time_workload(
 
     phase("building the backend")
     with closing(BuiltBackend(backend_class(group, chosen.config))) as backend:
-        times_us = _time_or_profile(TimedCalls(watch, backend, chosen, ids), list(workload.operations), traces)
+        times = _time_or_profile(TimedCalls(watch, backend, chosen, ids), list(workload.operations), traces)
         facts = backend.describe()
         wires = {direction: backend.describe_wire(direction, chosen.exact) for direction in _DIRECTIONS}
         watch.settle()
@@ -91,12 +92,13 @@ def time_workload(
     traffic = traffic_on_links(ids, exchange, wires, domains, passthrough=chosen.passthrough)
     transports = [facts.get("transport"), nccl_transports(kept.nccl_log)]
     measurements = []
-    for operation, time_us in times_us.items():
+    for operation, timed in times.items():
         in_graph = chosen.graph and not operation.startswith(("eager-", "host-"))
         measurement = Measurement(
             backend=name,
             case=workload.case(operation),
-            launches_us=[time_us],
+            launches_us=[timed.time_us],
+            beside_us=timed.beside_us,
             transport="; ".join(filter(None, transports)) or None,
             settings=chosen.settings(group.size) | {"graph": in_graph},
         )
@@ -109,7 +111,7 @@ def time_workload(
     return answer
 
 
-def _time_or_profile(calls: TimedCalls, operations: list[str], traces: str | None) -> dict[str, float]:
+def _time_or_profile(calls: TimedCalls, operations: list[str], traces: str | None) -> dict[str, Timed]:
     if traces is None:
         return time_operations(calls, operations)
     record_case(calls, operations[0], time_operations, traces)
@@ -128,7 +130,7 @@ def _expert_ids(group: Group, kept: _Kept, workload: Workload, node_size: int) -
 
 
 def _moved_by(operation: str, traffic: dict[Direction, Traffic]) -> list[Traffic]:
-    if operation.endswith("round-trip"):
+    if operation.endswith(("round-trip", "chain")):
         return list(traffic.values())
     return [moved for direction, moved in traffic.items() if operation.endswith(direction)]
 

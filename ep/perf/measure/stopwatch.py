@@ -109,8 +109,11 @@ class Stopwatch:
             torch.cuda.current_stream().synchronize()
         self.group.barrier()
 
-    def median_us(self, readings: list[Reading]) -> float:
-        """The median over samples of the slowest rank's time."""
+    def slowest_us(self, readings: list[Reading]) -> list[float]:
+        """The slowest rank's time in each sample."""
         self.settle()
         by_rank = self.group.all_gather_object([reading() for reading in readings])
-        return median(max(sample) for sample in zip(*by_rank, strict=True))
+        return [max(sample) for sample in zip(*by_rank, strict=True)]
+
+    def median_us(self, readings: list[Reading]) -> float:
+        return median(self.slowest_us(readings))

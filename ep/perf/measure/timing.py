@@ -23,9 +23,10 @@ _DECODE_GRAPH_SAMPLES = 100
 _PREFILL_GRAPH_SAMPLES = 25
 
 # How an operation is timed, as the prefix of its name. The usual way is in a graph, if the backend can be captured.
-_USUAL, _EAGER, _HOST = "", "eager-", "host-"
+USUAL, EAGER, HOST = "", "eager-", "host-"
 
 Sampler = Callable[[Any], Reading]
+Call = Callable[[], None]
 
 
 class TimedCalls:
@@ -105,30 +106,11 @@ class TimedCalls:
         self.hooks.check()
 
 
-def time_operations(calls: TimedCalls, operations: list[str]) -> dict[str, float]:
-    """Collective. The median time of each operation, in microseconds."""
-    combines = calls.fit.combines
-    phase("the first dispatch")
-    calls.dispatch()
-    if combines:
-        phase("the first combine")
-        calls.run_experts()
-        calls.combine()
-    times_us: dict[str, float] = {}
-    for style in (_USUAL, _EAGER, _HOST):
-        wanted = {name for name in ("dispatch", "combine", "round-trip") if style + name in operations}
-        found: dict[str, float] = {}
-        if wanted - {"round-trip"}:
-            found |= _time_apart(calls, style)
-        if "round-trip" in wanted and combines and calls.has_own_handle:
-            found["round-trip"] = _time_round_trip(calls, style)
-        times_us |= {style + name: time_us for name, time_us in found.items() if name in wanted}
-    return times_us
-
-
-def _samples(calls: TimedCalls, *, graph: bool, host: bool = False) -> int:
+def _samples(calls: TimedCalls, asked: int | None, *, graph: bool, host: bool = False) -> int:
     if calls.watch.group.device.type == "cpu":
         return _CPU_SAMPLES
+    if asked:
+        return asked
     if host:
         return _HOST_SAMPLES
     if not graph:
@@ -138,15 +120,20 @@ def _samples(calls: TimedCalls, *, graph: bool, host: bool = False) -> int:
     return _PREFILL_GRAPH_SAMPLES
 
 
-def _time_apart(calls: TimedCalls, style: str) -> dict[str, float]:
-    """Dispatch and combine take turns, as in a model, and each has its own clock."""
+def sample_apart(
+    calls: TimedCalls, style: str, samples: int | None = None, around: Callable[[Call], Call] = lambda call: call
+) -> dict[str, list[float]]:
+    """Dispatch and combine take turns, as in a model, and each has its own clock. `around` adds work to each call.
+
+    Like the functions below, this is collective, and gives the slowest rank's microseconds in each sample.
+    """
     watch, combines = calls.watch, calls.fit.combines
-    graph = calls.fit.graph and style == _USUAL
-    host = style == _HOST
+    graph = calls.fit.graph and style == USUAL
+    host = style == HOST
     sample: Sampler = watch.host_sample if host else watch.sample
-    samples = _samples(calls, graph=graph, host=host)
+    samples = _samples(calls, samples, graph=graph, host=host)
     warm_ups = WARM_UPS if watch.group.device.type == "cuda" else 0
-    dispatch, combine = _record_apart(calls) if graph else (calls.dispatch, calls.combine)
+    dispatch, combine = _as_work(calls, around(calls.dispatch), around(calls.combine), graph=graph)
 
     phase("timing")
     watch.settle()
@@ -159,21 +146,29 @@ def _time_apart(calls: TimedCalls, style: str) -> dict[str, float]:
             elif not graph:
                 calls.run_experts()
             combine_readings.append(sample(combine))
-    times_us = {"dispatch": watch.median_us(dispatch_readings[warm_ups:])}
+    times_us = {"dispatch": watch.slowest_us(dispatch_readings[warm_ups:])}
     if combines:
-        times_us["combine"] = watch.median_us(combine_readings[warm_ups:])
+        times_us["combine"] = watch.slowest_us(combine_readings[warm_ups:])
     _check_both_ways(calls, sample, dispatch, combine)
     return times_us
 
 
-def _time_round_trip(calls: TimedCalls, style: str) -> float:
-    """Combine follows dispatch at once, on the experts' output from before."""
+def sample_alone(calls: TimedCalls, other: Call) -> list[float]:
+    """Work that is none of the backend's, timed as its calls are."""
+    watch, graph = calls.watch, calls.fit.graph
+    work: Work = watch.record(other) if graph else other
+    readings = [watch.sample(work) for _ in range(WARM_UPS + _samples(calls, None, graph=graph))]
+    return watch.slowest_us(readings[WARM_UPS:])
+
+
+def sample_pairs(calls: TimedCalls, style: str, pairs: Call, samples: int | None = None) -> list[float]:
+    """`pairs` makes one round trip or many: combine follows dispatch at once, on the experts' output from before."""
     watch = calls.watch
-    graph = calls.fit.graph and style == _USUAL
-    work: Work = watch.record(calls.round_trip) if graph else calls.round_trip
+    graph = calls.fit.graph and style == USUAL
+    work: Work = watch.record(pairs) if graph else pairs
     phase("timing")
-    readings = [watch.sample(work) for _ in range(WARM_UPS + _samples(calls, graph=graph))]
-    time_us = watch.median_us(readings[WARM_UPS:])
+    readings = [watch.sample(work) for _ in range(WARM_UPS + _samples(calls, samples, graph=graph))]
+    times_us = watch.slowest_us(readings[WARM_UPS:])
     calls.spoil_results()
     watch.settle()
     watch.sample(work)
@@ -183,20 +178,22 @@ def _time_round_trip(calls: TimedCalls, style: str) -> float:
     else:
         calls.check_dispatch()
     # That was one direction. The old output hides a wrong dispatch, and a combine may overwrite borrowed rows.
-    dispatch, combine = _record_apart(calls) if graph else (calls.dispatch, calls.combine)
+    dispatch, combine = _as_work(calls, calls.dispatch, calls.combine, graph=graph)
     _check_both_ways(calls, watch.sample, dispatch, combine)
-    return time_us
+    return times_us
 
 
-def _record_apart(calls: TimedCalls) -> tuple[Work, Work]:
-    """A graph for dispatch, and one for combine if the backend combines."""
+def _as_work(calls: TimedCalls, dispatch_call: Call, combine_call: Call, *, graph: bool) -> tuple[Work, Work]:
+    """The calls themselves, or a graph for dispatch and one for combine if the backend combines."""
+    if not graph:
+        return dispatch_call, combine_call
     phase("graph capture")
-    dispatch = calls.watch.record(calls.dispatch)
+    dispatch = calls.watch.record(dispatch_call)
     if not calls.fit.combines:
-        return dispatch, calls.combine
+        return dispatch, combine_call
     dispatch.graph.replay()
     calls.run_experts()
-    combine = calls.watch.record(calls.combine)
+    combine = calls.watch.record(combine_call)
     combine.graph.replay()
     return dispatch, combine
 

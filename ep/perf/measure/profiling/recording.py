@@ -5,6 +5,7 @@ The stopwatch and the timed calls may be those of any commit since the first rel
 
 import gzip
 import json
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -62,6 +63,7 @@ class _Recorder:
         self._profiler = None
         self._settle()
         if group.rank == 0 or not group.streams:
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # its notices would pass for the backend's prints
             on_device = [ProfilerActivity.CUDA] if self.on_gpu else []
             self._profiler = profile(activities=[ProfilerActivity.CPU, *on_device])
             self._profiler.prepare_trace()  # before any graph is made, or its kernels may not be traced
@@ -178,7 +180,11 @@ def _with_recorder(watch: Any, recorder: _Recorder) -> Any:
             super()._line_up()
             recorder.begin_step()
 
-        def median_us(self, readings: Any) -> float:
+        def slowest_us(self, readings: Any) -> list[float]:
+            recorder.end()
+            return super().slowest_us(readings)
+
+        def median_us(self, readings: Any) -> float:  # older commits have only this
             recorder.end()
             return super().median_us(readings)
 
