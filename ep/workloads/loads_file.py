@@ -96,6 +96,8 @@ def _read_table(text: str) -> np.ndarray:
     headings: list[str] = []
     if len(rows) > 1 and _is_header(rows[0].cells):
         headings = rows.pop(0).cells
+    if any(map(EXPERT_HEADING.fullmatch, headings)) and sum(map(bool, map(LOAD_HEADING.fullmatch, headings))) == 1:
+        headings, rows = _named_columns(headings, rows)
     values = _numbers(rows, width=len(rows[0].cells))
     if len(headings) != values.shape[1]:
         if values.shape[1] == 2 and len(values) > 2 and (values[:, 0] == np.arange(len(values))).all():
@@ -109,13 +111,21 @@ def _read_table(text: str) -> np.ndarray:
     loads = np.delete(values, expert + layer + index, axis=1)
     if not expert:
         return loads
-    counts = [column for column, heading in enumerate(headings) if LOAD_HEADING.fullmatch(heading)]
-    if len(counts) == 1:  # the other columns name a step or a rank, or give a share
-        loads = values[:, counts]
     if loads.shape[1] != 1:
         raise InputError(f"beside {headings[expert[0]]!r} it needs one column of loads, and has {loads.shape[1]}")
     layers = values[:, layer[0]] if layer else np.zeros(len(values))
     return _by_layer_and_expert(layers, values[:, expert[0]], loads[:, 0])
+
+
+def _named_columns(headings: list[str], rows: list[tables.Row]) -> tuple[list[str], list[tables.Row]]:
+    """Only the layer, the expert and its load. Other columns name a step or a phase, or give a share."""
+    wanted = (LAYER_HEADING, EXPERT_HEADING, LOAD_HEADING)
+    columns = [column for column, heading in enumerate(headings) if any(name.fullmatch(heading) for name in wanted)]
+    for row in rows:
+        if not columns[-1] < len(row.cells) <= len(headings):
+            raise InputError(f"line {row.line} has {len(row.cells)} values under {len(headings)} headings")
+    kept = [tables.Row(row.line, [row.cells[column] for column in columns]) for row in rows]
+    return [headings[column] for column in columns], kept
 
 
 def _names_experts(line: str) -> bool:

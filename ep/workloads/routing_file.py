@@ -35,7 +35,7 @@ MAX_LAYERS = 1024
 _LEAST_NUMBERED_ROWS = 32  # fewer may count upwards by design, as a round-robin routing does
 _LEAST_COUNTED_EXPERTS = 8
 _MOST_HEADER_LINES = 16
-_JSON_OBJECT = re.compile(r'\s*\{\s*"')
+_JSON_OBJECT = re.compile(r'\s*\[?\s*\{\s*("|$)')
 _LAYER_TITLE = re.compile(r"\W*layer[ _:=]*(\d{1,9})\W*", re.IGNORECASE)
 
 
@@ -47,7 +47,7 @@ class Recording:
 
     def least_balanced_layer(self) -> tuple[np.ndarray, str | None]:
         """Its ids, and its name if there are others. An exchange serves one layer, and a pool hides their skew."""
-        if len(self.layers) < 2:
+        if self.layer_of is None or len(self.layers) < 2:
             return self.ids, None
 
         def busiest_share(layer: int) -> float:
@@ -55,7 +55,9 @@ class Recording:
             _, loads = np.unique(ids[ids >= 0], return_counts=True)
             return float(loads.max(initial=0) / max(loads.sum(), 1))
 
-        layer = max(range(len(self.layers)), key=busiest_share)
+        # A few tokens are always unbalanced, as those of a layer in which the recording stopped.
+        tokens = np.bincount(self.layer_of)
+        layer = max(np.flatnonzero(2 * tokens >= np.median(tokens)).tolist(), key=busiest_share)
         return self.ids[self.layer_of == layer], self.layers[layer]
 
 
@@ -260,9 +262,15 @@ def _cell(cells: list[str], column: int | None) -> str | None:
 
 def _join_slots(rows: Iterable[tuple[Token, str | None]]) -> Iterator[Token]:
     """A table may have a row for each slot. Then the rows of a token stand together, and name it."""
+    by_slot = None  # the first token decides, since in a top-1 routing equal ids of the vocabulary may meet
     for _, group in groupby(rows, lambda row: (row[0].layer, row[1] or row[0].line)):
-        first, *others = (token for token, _ in group)
-        yield first._replace(ids=first.ids + [token.ids[0] for token in others]) if others else first
+        tokens = [token for token, _ in group]
+        if by_slot is None:
+            by_slot = len(tokens) > 1
+        if by_slot:
+            yield tokens[0]._replace(ids=[id_ for token in tokens for id_ in token.ids])
+        else:
+            yield from tokens
 
 
 def _is_experts_and_counts(ids: np.ndarray) -> bool:

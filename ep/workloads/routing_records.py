@@ -49,7 +49,7 @@ def json_tokens(lines: Iterable[tuple[int, str]]) -> Iterator[Token]:
     """Records without ids describe the run. They stand before the first token, or have a type of their own."""
     token_types: list[Any] = []
     for number, line in lines:
-        if not line.strip() or tables.is_comment(line):
+        if not line.strip("[] \t") or tables.is_comment(line):
             continue
         try:
             record = json.loads(line.strip().rstrip(","))

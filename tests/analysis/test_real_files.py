@@ -170,6 +170,7 @@ def test_other_spellings_of_a_routing(explain, text):
     "text",
     [
         "layer,e0,e1\n0,0,1\n0,2,3\n5,0,1\n5,0,2\n",
+        '[\n{"layer": 0, "ids": [[0, 1], [2, 3]]},\n{"layer": 5, "ids": [[0, 1], [0, 2]]}\n]\n',
         "e0,e1,layer_idx\n0,1,0\n0,1,5\n2,3,0\n0,2,5\n",
         'layer,ids\n0,"[0, 1]"\n0,"[2, 3]"\n5,"[0, 1]"\n5,"[0, 2]"\n',
         "# layer 0\n0,1\n2,3\n# layer 5\n0,1\n0,2\n",
@@ -185,9 +186,18 @@ def test_the_least_balanced_layer_is_explained_and_timed(explain, tmp_path, text
     assert workload.expert_ids(2, 2).tolist() == [[[0, 1]], [[0, 2]]]
 
 
+def test_a_layer_that_was_hardly_recorded_is_not_chosen(explain):
+    text = "layer,e0,e1\n" + rows("0,{},{}") + rows("1,{},{}") + "2,0,1\n"
+    assert explain(text)["tokens_per_expert"] == [3, 1, 2, 2]
+
+
+def test_a_top_1_routing_may_repeat_a_word(explain):
+    assert explain("token_id,expert\n5,0\n9,1\n9,1\n")["tokens_per_expert"] == [1, 2]
+
+
 @pytest.mark.parametrize(
     "form",
-    ["expert,count\n|{0},{1}", "Loads\nstep,expert_id,num_tokens,share\n|7,{0},{1},0.1", "|{0},{1}", "load\n|{1}"],
+    ["expert,count\n|{0},{1}", "Loads\nstep,expert_id,num_tokens,share\n|last,{0},{1},0.1", "|{0},{1}", "load\n|{1}"],
 )
 def test_a_table_of_loads_is_not_read_as_ids(ep, explain, tmp_path, form):
     loads = [50, 1, 3, 2, 2, 3, 1, 0]

@@ -219,6 +219,11 @@ def test_a_mapped_table_has_a_case_for_each_swept_value():
     assert read_results("results.json").measurements[0].backend == "mine"
 
 
+def test_a_swept_value_with_a_thousands_mark():
+    found = launches(with_mapping(TABLE, 'Tokens,D (ms),C (ms)\n"4,096",0.5,1\n16\xa0384,2,3\n'))
+    assert (found["dispatch/tokens=4096"], found["dispatch/tokens=16384"]) == ([500], [2000])
+
+
 def test_a_mapped_log():
     assert launches(with_mapping(LOG, LINES + LAST_LINE)) == {"send/tokens=8": [7.5], "send/tokens=16": [11]}
 

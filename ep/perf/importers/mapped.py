@@ -99,7 +99,7 @@ def _parts(rows: Rows, mapping: ImportMapping, *, source: str, where: Mapping[st
         for name, column in times.items():
             if column in row:  # a log may print each time on a line of its own
                 cells = _standard_row(row, mapping, name=name, place=place) | {"time_us": row[column]}
-                samples.add(cells, place)
+                samples.add(cells, f"{place}, column {column}")
                 counts[cells["case"], cells["launch"], cells.get("rank", "")] += 1
     parts = samples.parts()
     if not parts:
@@ -143,5 +143,8 @@ def _standard_row(row: Cells, mapping: ImportMapping, *, name: str, place: str) 
 
 
 def _whole_if_possible(cell: str) -> str:
-    """A dataframe writes 128 as 128.0, which must not rename the case. 128.000 might be thousands."""
-    return re.sub(r"^(\d+)[.,]00?$", r"\1", cell)
+    """A dataframe writes 128 as 128.0, and a spreadsheet 4096 as 4,096. Neither must rename the case."""
+    cell = re.sub(r"^(\d+)[.,]00?$", r"\1", cell)
+    if re.fullmatch(r"\d{1,3}([\s,]\d{3})+", cell):
+        return re.sub(r"\D", "", cell)
+    return cell
