@@ -130,7 +130,7 @@ def _pytest_benchmark(report: _BenchmarkReport, source: str) -> Part:
                 backend="pytest-benchmark",
                 name=name,
                 time_us=checked_time_us(benchmark.stats.median * 1e6, f"{source}, benchmark {name!r}"),
-                logical_bytes=int(size) if type(size) in (int, float) and size % 1 == 0 else None,
+                logical_bytes=int(size) if isinstance(size, int | float) and size % 1 == 0 else None,
             )
         )
     return part

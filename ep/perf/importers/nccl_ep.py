@@ -28,7 +28,7 @@ def read_nccl_ep(text: str, part: Part) -> None:
     shape: dict[str, Any] = {}
     summary: dict[str, Any] = {}
     mode, section, backend = "", "", "nccl-ep"
-    timings = []
+    timings: list[Timing] = []
     for line in log_lines(text):
         shape |= {_SETTINGS[name]: int(value) for name, value in _SETTING.findall(line.text)}
         if found := _LAYOUT.search(line.text):
