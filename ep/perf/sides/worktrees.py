@@ -195,6 +195,8 @@ def _write_python_command(name: str, side: Side, checkout: Path, commands: Path)
         f"cd {shlex.quote(str(here))} || exit",
         f"export VIRTUAL_ENV={shlex.quote(str(side.environment))}",
         'export PATH="$VIRTUAL_ENV/bin:$PATH"',
+        "unset PYTHONPATH",  # as in Side.variables
+        "export PYTHONSAFEPATH=1",
         "unset EP_CANDIDATE_TREE",  # it would lead a side's ep to the candidate's files
         f'exec {shlex.quote(str(side.python))} "$@"',
     ]
