@@ -36,6 +36,7 @@ LAYERS = [
     "ep.checks.expectation",
     "ep.checks.faults",
     "ep.checks.catalog",
+    "ep.checks.pressure",
     "ep.checks.on_rank",
     "ep.checks",
     "ep.analysis",

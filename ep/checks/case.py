@@ -59,6 +59,7 @@ CHOICES = {
     "call": ("plain", "split", "stream", "graph"),
     "output": ("new", "rows", "buffer"),
     "dirty": ("none", "ids", "nan"),
+    "pressure": ("none", "delays", "inner-delays", "traffic", "collective", "few-sms"),
     "gradient": ("dense", "expanded", "same-rows", "same-columns", "wide", "offset", "columns", "rows-sum"),
     "checkpoint": ("none", "selective", "non-reentrant", "reentrant"),
     "spoil": ("none", *_BAD_DISPATCH_TENSORS, *BAD_IDS, *_BAD_COMBINE_TENSORS, "overflow"),
@@ -92,6 +93,7 @@ class Round:
     buffer: int = 0  # which of the open buffers makes the calls
     reopen: bool = False  # the buffer is closed and built anew first
     delay: int | None = None  # the rank that is slow
+    pressure: str = "none"  # what disturbs the calls' timing on a GPU
     dirty: str = "none"  # what freed memory holds beforehand
     repeats: int = 1  # each with new data and routing
     vary: bool = False  # each repeat draws its token counts, from 0 up to `tokens`

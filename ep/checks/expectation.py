@@ -107,8 +107,10 @@ def _why_it_cannot_run(case: Case, target: Target) -> str | None:
     if case.ranks == 1 and case.script in _SCRIPTS_WITH_PEERS:
         return "it needs two ranks"
     for round_ in case.rounds:
-        if round_.call in ("stream", "graph") and target.placement == "cpu":
+        if (round_.call in ("stream", "graph") or round_.pressure != "none") and target.placement == "cpu":
             return "it needs a GPU"
+        if round_.pressure == "collective" and target.placement == "streams":
+            return "ranks that are streams have no process group"
         if reason := _conflicting_options(round_, config, limits):
             return reason
         # A config that is outside the limits altogether does run, to see that the backend refuses it.

@@ -1,19 +1,21 @@
 """Execute a case's rounds on one rank, with no barrier and no host sync between them, and check the results later."""
 
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
 import torch
 
 from ep.backends.hooks import BuiltBackend
-from ep.checks.case import Case, Round, Trip
+from ep.checks.case import Case, Trip
 from ep.checks.drawing import draw_trip
 from ep.checks.on_rank import hazards
 from ep.checks.on_rank.membership import Membership
 from ep.checks.on_rank.trip_state import INITIAL_COUNT, TripState, clone_dispatched
 from ep.checks.on_rank.verifier import Verifier
+from ep.checks.pressure.source import Pressure
 from ep.contract.group import Group
 from ep.contract.limits import Limits
 from ep.ranks import phase
@@ -53,6 +55,7 @@ class Executor:
         self._unverified: list[TripState] = []
         self._trips_prepared = 0
         self._delay = hazards.RankDelay(group)
+        self._pressure = Pressure(group, case)
         self._side_stream: torch.cuda.Stream | None = None
 
     def open(self, number: int = 0) -> BuiltBackend:
@@ -63,6 +66,7 @@ class Executor:
 
     def close(self) -> None:
         phase("close")
+        self._pressure.finish()
         while self.buffers:
             self.buffers.popitem()[1].close()
 
@@ -182,7 +186,7 @@ class Executor:
         """The experts' output, in the memory that the round asks for."""
         round_, live = state.round, state.live
         phase(f"the experts ({state.trip})")
-        with self._delayed(round_, "experts"):
+        with self._delayed(state, "experts"):
             y = state.round_trip.experts(live)
             will_be_overwritten = self.config.borrow or round_.output == "rows"
             state.dispatched = clone_dispatched(live) if will_be_overwritten else live
@@ -201,7 +205,7 @@ class Executor:
         options = {option: value for option, value in options.items() if value is not None}
         phase(f"{name} ({state.trip})")
         if round_.call not in _SPLIT_CALLS:
-            with self._delayed(round_, name):
+            with self._delayed(state, name):
                 return getattr(buffer.instance, name)(*arguments, **options)
 
         rows = arguments[0]
@@ -219,12 +223,16 @@ class Executor:
                 with torch.cuda.stream(self._side_stream):
                     hazards.keep_busy(self.group)
                     hazards.keep_busy(self.group)
-        pending = getattr(buffer.instance, f"start_{name}")(*arguments, **options)
-        with self._delayed(round_, f"{name} wait"):
+        with self._pressure.on(round_, state.trip, name):
+            pending = getattr(buffer.instance, f"start_{name}")(*arguments, **options)
+        with self._delayed(state, f"{name} wait"):
             return pending.wait()
 
-    def _delayed(self, round_: Round, step: str) -> AbstractContextManager[None]:
-        return self._delay.slow(step) if round_.delay == self.group.rank else nullcontext()
+    @contextmanager
+    def _delayed(self, state: TripState, step: str) -> Iterator[None]:
+        is_slow = state.round.delay == self.group.rank
+        with self._pressure.on(state.round, state.trip, step), self._delay.slow(step) if is_slow else nullcontext():
+            yield
 
     def dispatch_and_combine(self, state: TripState) -> None:
         self.dispatch(state)
@@ -251,7 +259,8 @@ class Executor:
                     bits(static).copy_(bits(payload))
                 if captured.running_counts is not None:
                     captured.running_counts.fill_(INITIAL_COUNT)
-                graph.replay()
+                with self._pressure.on(state.round, state.trip, "replay"):
+                    graph.replay()
                 state.dispatched = clone_dispatched(captured.dispatched)
                 state.combined = captured.combined.clone()
                 state.x_after = captured.x_after.clone()
