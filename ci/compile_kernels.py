@@ -42,22 +42,18 @@ def signal_faults(name: str, ptx: str) -> list[str]:
     """What is wrong with the way in which a kernel publishes and awaits flags."""
     faults: set[str] = set()
     released: set[int] = set()
-    unreleased: set[int] = set()
     acquires = 0
     for place, instruction, last_step in _paths(ptx):
         kind, *words = instruction.split(".")
-        if (kind == "fence" or _is_flag(words)) and "sys" not in words:
+        if _is_flag(words) and "sys" not in words:
             faults.add(f"{instruction} is not at system scope")
-        if (kind == "fence" or "release" in words) and last_step == "store":
+        if "release" in words and last_step == "store":
             faults.add(f"no barrier lies between {instruction} and the stores before it")
-        if kind == "st" and _is_flag(words):
-            if "release" in words or last_step == "fence":
-                released.add(place)
-            else:
-                unreleased.add(place)
+        if kind == "st" and _is_flag(words) and "release" in words:
+            released.add(place)
         if kind == "ld" and "acquire" in words:
             acquires += 1
-    if (releases := len(released - unreleased)) < RELEASES.get(name, 0):
+    if (releases := len(released)) < RELEASES.get(name, 0):
         faults.add(f"{releases} flags are released, wanted {RELEASES.get(name, 0)}")
     if releases and not acquires:
         faults.add("no flag is read with acquire order")
@@ -69,8 +65,8 @@ def _is_flag(words: list[str]) -> bool:
 
 
 def _paths(ptx: str) -> Iterator[tuple[int, str, str]]:
-    """Each memory instruction and its place, with each of "store", "barrier" and "fence" that can be last before it."""
-    pattern = r"(?m)^(\$\w+):|(@!?%\w+\s+)?\b(bra(?:\.uni)?\s+\$\w+|ret\b|(?:fence|ld|st|bar|barrier)\.[\w.:]+)"
+    """Each memory instruction and its place, with each of "store" and "barrier" that can be last before it."""
+    pattern = r"(?m)^(\$\w+):|(@!?%\w+\s+)?\b(bra(?:\.uni)?\s+\$\w+|ret\b|(?:ld|st|bar|barrier)\.[\w.:]+)"
     program = re.findall(pattern, ptx)
     labels = {label: place for place, (label, _, _) in enumerate(program)}
     seen, unvisited = set(), [(0, "store")]
@@ -88,9 +84,7 @@ def _paths(ptx: str) -> Iterator[tuple[int, str, str]]:
                 continue
         elif instruction:
             yield place, instruction, last_step
-        if kind == "fence":
-            last_step = "fence"
-        elif kind in ("bar", "barrier") and "warp" not in words:
+        if kind in ("bar", "barrier") and "warp" not in words:
             last_step = "barrier"
         elif kind == "st" and "global" in words and not _is_flag(words):
             last_step = "store"

@@ -1,6 +1,7 @@
 """The operations that Triton's interpreter lacks or gets wrong, in front of its own."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -68,7 +69,7 @@ class Builder:
         if _depends_on_thread(pointers, mask, other) and _is_scalar(pointers):
             loaded = _load_in_each_thread(pointers, mask, other, volatile)
         elif threads.diverged():
-            with device.only_threads(threads.active()):
+            with _active_threads():
                 loaded = interpreter_builder.create_masked_load(pointers, _held(mask), other, cache, eviction, volatile)
         else:
             loaded = interpreter_builder.create_masked_load(pointers, mask, other, cache, eviction, volatile)
@@ -83,18 +84,25 @@ class Builder:
             interpreter_builder.create_masked_store(pointers, values, mask, cache, eviction)
             return
         pointers, values, mask = map(_of_first_thread, (pointers, values, mask))
-        with device.only_threads(threads.active()):
+        with _active_threads():
             interpreter_builder.create_masked_store(pointers, values, _held(mask, by_first=True), cache, eviction)
 
     def create_atomic_rmw(self, operation: Any, pointers: Any, values: Any, mask: Any, sem: Any, scope: Any) -> Any:
-        _refuse_atomic_in_branch(pointers, values, mask)
-        old = interpreter_builder.create_atomic_rmw(operation, pointers, values, mask, sem, scope)
+        if _depends_on_thread(pointers, values, mask):
+            pointers, values, mask = map(_of_first_thread, (pointers, values, mask))
+            mask = _held(mask, by_first=True)
+        with _active_threads():
+            old = interpreter_builder.create_atomic_rmw(operation, pointers, values, mask, sem, scope)
         turns.note_read(pointers.data, old.data, is_poll=True)
         return old
 
     def create_atomic_cas(self, pointers: Any, expected: Any, values: Any, sem: Any, scope: Any) -> Any:
-        _refuse_atomic_in_branch(pointers, expected, values)
-        old = interpreter_builder.create_atomic_cas(pointers, expected, values, sem, scope)
+        if _depends_on_thread(pointers, expected, values):
+            pointers, expected, values = map(_of_first_thread, (pointers, expected, values))
+            if not _held(_everywhere(pointers), by_first=True).data.all():
+                raise Unmodelled("tl.atomic_cas in a branch that the thread which holds its pointer does not take")
+        with _active_threads():
+            old = interpreter_builder.create_atomic_cas(pointers, expected, values, sem, scope)
         turns.note_read(pointers.data, old.data, is_poll=True)
         return old
 
@@ -150,7 +158,7 @@ def _of_first_thread(handle: Any) -> Any:
 
 
 def _held(mask: Any, *, by_first: bool = False) -> Any:
-    """`mask`, without the elements that no active thread holds. Only the first thread that holds one stores it."""
+    """`mask`, without the elements that no active thread holds. Only the first thread that holds one writes it."""
     held = threads.active_elements(mask.data.shape)
     if by_first:
         held = threads.active_mask()[: held.size].reshape(held.shape)
@@ -167,6 +175,5 @@ def _load_in_each_thread(pointer: Any, mask: Any, other: Any, is_volatile: bool)
     return TensorHandle(threads.scalar(values), dtype)
 
 
-def _refuse_atomic_in_branch(*handles: Any) -> None:
-    if _depends_on_thread(*handles):  # the compiler may pass the result round the block, through a barrier
-        raise Unmodelled("one of Triton's atomics that depends on the thread")
+def _active_threads() -> AbstractContextManager[None]:
+    return device.only_threads(threads.active()) if threads.diverged() else nullcontext()

@@ -30,6 +30,7 @@ def add_in_every_thread(out):
     ptx("red.relaxed.gpu.global.add.s32 [$1], 1; mov.u32 $0, 0;", "=r,l", (out + 1 + tl.arange(0, 4),))
     if ptx("mov.u32 $0, %tid.x;", "=r", ()) < 3:
         ptx("red.relaxed.gpu.global.add.s32 [$1], 1; mov.u32 $0, 0;", "=r,l", (out + 5 + tl.arange(0, 4),))
+        tl.atomic_add(out + 10, 1, sem="relaxed")  # Triton's own is made by the first thread alone
     tl.store(out + 9, tl.extra.cuda.num_threads())
 
 
@@ -79,6 +80,14 @@ def compute(out):
 
 
 @triton.jit
+def compute_with_pairs(out):
+    pair = ptx("cvt.rn.bf16x2.f32 $0, 0f40400000, 0f3F800000;", "=r", ())  # 3 in the upper half, and 1 in the lower
+    tl.store(out, ptx("add.rn.bf16x2 $0, $1, $1;", "=r,r", (pair,)))
+    text: tl.constexpr = "{ .reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, 0f447A0000, 0f3F800000; cvt.u32.u16 $0, h; }"
+    tl.store(out + 1, ptx(text, "=r", ()))  # of 1000 and 1
+
+
+@triton.jit
 def pass_a_count_backwards(out):
     """Each block waits for the next one, and then all wait for the first."""
     block = tl.program_id(0)
@@ -98,10 +107,11 @@ def launch(group, name, blocks, words):
 @pytest.mark.parametrize(
     ("name", "blocks", "wanted"),
     [
-        ("add_in_every_thread", 1, [64, 16, 16, 16, 16, 1, 1, 1, 0, 64]),
+        ("add_in_every_thread", 1, [64, 16, 16, 16, 16, 1, 1, 1, 0, 64, 1]),
         ("branch_and_loop", 1, [100, 1999, 2100, 3997, 3996, 5995, 0]),
         ("talk_between_threads", 1, [36, 0b111, 35]),
         ("compute", 1, [-108, -104, 0, 1004]),
+        ("compute_with_pairs", 1, [0x40C0_4000, 0x7E38]),
         ("pass_a_count_backwards", 4, [4, 3, 2, 1, 0]),
     ],
 )

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 import numpy as np
+import triton.language as tl
 
+from ep.interpreter import floats
 from ep.interpreter.ptx.lanes import TYPES, WARP, Lanes
 from ep.interpreter.ptx.parse import Instruction
 
@@ -39,6 +41,7 @@ _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "lg2": np.log2,
     "tanh": np.tanh,
 }
+_NARROW_FLOATS = {"bf16": tl.bfloat16, "f16": tl.float16, "e4m3": tl.float8e4nv, "e5m2": tl.float8e5}
 _HARMLESS = ("lo", "rn", "approx", "full", "ftz", "to", "global")
 _COMPARISONS = {
     "eq": np.equal,
@@ -62,9 +65,32 @@ def _type_of(instruction: Instruction, *, other_modifiers: tuple[str, ...] = ())
     return TYPES[rest[0]]
 
 
+def _read_narrow(lanes: Lanes, operand: str, name: str) -> np.ndarray:
+    """[lanes, 1 or 2] FP32 values, the lower half of a pair first."""
+    element = _NARROW_FLOATS[name.removesuffix("x2")]
+    bits = lanes.read(operand, TYPES[f"b{element.primitive_bitwidth * (2 if name.endswith('x2') else 1)}"])
+    halves = bits[:, None].view(TYPES[f"b{element.primitive_bitwidth}"])
+    return halves.view(np.float16).astype(np.float32) if element == tl.float16 else floats.widen(halves, element)
+
+
+def _write_narrow(lanes: Lanes, operand: str, name: str, values: np.ndarray) -> None:
+    element = _NARROW_FLOATS[name.removesuffix("x2")]
+    halves = values.astype(np.float16) if element == tl.float16 else floats.narrow(values, element)
+    lanes.write(operand, halves.view(f"u{halves.itemsize * halves.shape[1]}")[:, 0])
+
+
+def _is_narrow(name: str) -> bool:
+    return name.removesuffix("x2") in _NARROW_FLOATS
+
+
 def _elementwise(lanes: Lanes, instruction: Instruction) -> None:
-    dtype = _type_of(instruction, other_modifiers=(*_HARMLESS, "wide"))
     target, *sources = instruction.operands
+    *hints, name = instruction.modifiers
+    if _is_narrow(name) and set(hints) <= set(_HARMLESS):
+        values = [_read_narrow(lanes, source, name) for source in sources]
+        _write_narrow(lanes, target, name, _ELEMENTWISE[instruction.opcode](*values))
+        return
+    dtype = _type_of(instruction, other_modifiers=(*_HARMLESS, "wide"))
     values = [lanes.read(source, dtype) for source in sources]
     if "wide" in instruction.modifiers:
         wide = np.dtype(f"{dtype.kind}{2 * dtype.itemsize}")
@@ -91,14 +117,22 @@ def _select(lanes: Lanes, instruction: Instruction) -> None:
 
 
 def _convert(lanes: Lanes, instruction: Instruction) -> None:
-    types = [modifier for modifier in instruction.modifiers if modifier not in ("rn", "rzi")]
-    if len(types) != 2 or not set(types) <= set(TYPES):
+    is_to_fp8 = instruction.modifiers[-2] in ("e4m3x2", "e5m2x2")  # which always saturates
+    rounding = ("rn", "rzi", "satfinite") if is_to_fp8 else ("rn", "rzi")
+    types = [modifier for modifier in instruction.modifiers if modifier not in rounding]
+    if len(types) != 2 or not all(name in TYPES or _is_narrow(name) for name in types):
         raise instruction.unmodelled()
-    target, source = instruction.operands
-    values = lanes.read(source, TYPES[types[1]])
+    (target, *sources), (to_type, from_type) = instruction.operands, types
+    if _is_narrow(from_type):
+        values = _read_narrow(lanes, sources[0], from_type)
+    else:  # of two sources, the first becomes the upper half
+        values = np.stack([lanes.read(source, TYPES[from_type]) for source in reversed(sources)], axis=1)
     if "rzi" in instruction.modifiers:
         values = np.trunc(values)
-    lanes.write(target, values.astype(TYPES[types[0]]))
+    if _is_narrow(to_type):
+        _write_narrow(lanes, target, to_type, values)
+    else:
+        lanes.write(target, values[:, 0].astype(TYPES[to_type]))
 
 
 def _shuffle(lanes: Lanes, instruction: Instruction) -> None:
