@@ -107,11 +107,7 @@ class Buffer:
         """The device memory that each of `ranks` ranks needs, owned results aside. Set `ranks_per_node` for nodes."""
         node_size = min(config.ranks_per_node or ranks, ranks)
         geometry = Geometry(config, ranks, node_size, node=0, machine=Machine(sms=1))
-        # Across nodes, a call holds a segment's rows going to and coming from each other node, and its own node's sums.
-        boxes = 2 * geometry.segments - 1 if geometry.segments > 1 else 0
-        sent_bytes = config.row_bytes + (geometry.payload_kind.row_bytes if geometry.payload_kind else 0)
-        row_bytes = max(geometry.combine_kind.row_bytes, sent_bytes)
-        return geometry.size_bytes + boxes * config.max_tokens * row_bytes
+        return geometry.size_bytes + (geometry.staging().size_bytes if geometry.segments > 1 else 0)
 
     def dispatch(
         self, x: Tensor, topk_ids: Tensor | None = None, topk_weights: Tensor | None = None, **options: Any

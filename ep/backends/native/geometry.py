@@ -6,11 +6,15 @@ from ep.backends.native.formats import RowKind, packed_kind, row_kind
 from ep.backends.native.optional.payloads import payload_kind
 from ep.backends.native.tiles import MAX_PARTS, Machine
 from ep.contract.config import Config
-from ep.contract.rounding import round_up
+from ep.contract.rounding import ceil_div, round_up
 from ep.kernels.routes import Destination
 from ep.kernels.signals import HEAD_BYTES
 
 _ALIGNMENT_BYTES = 512
+
+STAGING_BYTES = 256 << 20  # the most that a call holds of rows on their way between nodes
+PIECE_BYTES = 8 << 20  # for one node: large enough for a NIC's full rate
+PIECES_IN_FLIGHT = 4  # at most, unless there are more lanes
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,16 @@ class Scratch:
     places: int  # this and the next two are the fields of `Plan`
     counts: int
     starts: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Staging:
+    """How a call cuts its tokens into pieces, each of which is one message to and from the other nodes."""
+
+    pieces: int
+    piece_tokens: int
+    in_flight: int  # pieces that have been started and not finished
+    size_bytes: int
 
 
 def physical_config(config: Config, ranks: int) -> Config:
@@ -92,6 +106,24 @@ class Geometry:
         self.combine_area = self._reserve(self.area_bytes)
         self.packed_area = self._reserve_rows(self.packed_kind)
         self.payload_areas = [self._reserve_rows(self.payload_kind) for _ in self.landings]
+
+    def staging(self) -> Staging:
+        """A token in flight takes a row to and from each other node and, in combine, one for its own node's sum."""
+        config = self.config
+        sent_bytes = config.row_bytes + (self.payload_kind.row_bytes if self.payload_kind else 0)
+        packed_bytes = self.packed_kind.row_bytes if self.packed_kind else 0
+        # The backward pass also sends each token's FP32 weights as a row.
+        row_bytes = max(sent_bytes, self.combine_kind.row_bytes, packed_bytes, 4 * config.top_k)
+        token_bytes = (2 * self.segments - 1) * row_bytes
+        full_pieces = ceil_div(config.max_tokens * row_bytes, PIECE_BYTES)
+        in_flight = round_up(min(PIECES_IN_FLIGHT, full_pieces), config.num_qps or 1)
+        piece_tokens = min(ceil_div(config.max_tokens, in_flight), max(1, STAGING_BYTES // (in_flight * token_bytes)))
+        return Staging(
+            pieces=ceil_div(config.max_tokens, piece_tokens),
+            piece_tokens=piece_tokens,
+            in_flight=in_flight,
+            size_bytes=min(in_flight * piece_tokens, config.max_tokens) * token_bytes,
+        )
 
     def _reserve(self, size_bytes: int) -> int:
         offset = self.size_bytes

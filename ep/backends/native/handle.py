@@ -7,31 +7,30 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ep.contract.rounding import ceil_div
-
 
 class Run(NamedTuple):
     """One node's rows in one piece."""
 
     node: int
-    first: int  # the run's first row, counted among all of that node's
     box_rows: slice
 
 
 class Pieces:
     """The order of rows in a box, a tensor that goes to or comes from the other nodes.
 
-    Rows are ordered by piece and then by node, so that each piece is one all-to-all.
+    A piece's rows are together and in order of node, so that it is one all-to-all. The box holds `in_flight` pieces,
+    and a later piece takes the place of the one so many before it.
     """
 
-    def __init__(self, node_rows: list[int], count: int) -> None:
-        totals = np.array(node_rows)
-        self.total_rows = sum(node_rows)
-        self._steps = np.maximum(ceil_div(totals, count), 1)  # each node's rows in a full piece
-        bounds = np.minimum(np.arange(count + 1)[:, None] * self._steps, totals)
-        self._rows = np.diff(bounds, axis=0)  # [pieces, nodes], as is the next
-        self._starts = self._rows.cumsum().reshape(self._rows.shape) - self._rows
-        self._tables: tuple[torch.Tensor, torch.Tensor] | None = None
+    def __init__(self, rows: np.ndarray, in_flight: int) -> None:
+        """`rows` is [pieces, nodes]."""
+        piece_rows = rows.sum(axis=1)
+        room = np.array([piece_rows[place::in_flight].max(initial=0) for place in range(in_flight)])
+        piece_starts = (room.cumsum() - room)[np.arange(len(rows)) % in_flight]
+        self.box_rows = int(room.sum())
+        self._rows = rows
+        self._starts = piece_starts[:, None] + rows.cumsum(axis=1) - rows
+        self._device_starts: torch.Tensor | None = None
 
     def piece(self, box: torch.Tensor, piece: int) -> tuple[torch.Tensor, list[int]]:
         """One piece's bytes, and its number of rows for each node."""
@@ -43,19 +42,13 @@ class Pieces:
         starts = self._starts[piece].tolist()
         for node, rows in enumerate(self._rows[piece].tolist()):
             if rows:
-                yield Run(node, piece * int(self._steps[node]), slice(starts[node], starts[node] + rows))
+                yield Run(node, slice(starts[node], starts[node] + rows))
 
-    def tables(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-        """The steps and starts, which the first call copies to the device."""
-        if self._tables is None:
-            self._tables = torch.from_numpy(self._steps).to(device), torch.from_numpy(self._starts).to(device)
-        return self._tables
-
-    def locate(self, order: torch.Tensor) -> torch.Tensor:
-        """Turn each [token, node] number among that node's rows into a row of the box. -1 stays -1."""
-        steps, starts = self.tables(order.device)
-        number = order.clamp(min=0)
-        return torch.where(order >= 0, starts.gather(0, number // steps) + number % steps, -1)
+    def starts(self, device: torch.device) -> torch.Tensor:
+        """The first row of each [piece, node] in the box. The first call copies them to the device."""
+        if self._device_starts is None:
+            self._device_starts = torch.from_numpy(self._starts).to(device)
+        return self._device_starts
 
 
 @dataclass(kw_only=True)
