@@ -71,7 +71,7 @@ def admit(backend: Any, limits: Limits, group: Group, config: Config) -> None:
         raise UnsupportedError(f"this backend {reason}")
     if reason := backend.unavailable():
         raise UnavailableError(f"{type(backend).__name__} cannot run here: {reason}")
-    if group.device.type != "cuda":
+    if group.device.type != "cuda" and "cpu" not in limits.placements:
         raise UnsupportedError(f"{type(backend).__name__} needs its ranks on a GPU, not on {group.device}")
     if group.streams and "streams" not in limits.placements:
         raise UnsupportedError(f"{type(backend).__name__} needs a process for each rank, not a stream")

@@ -84,6 +84,14 @@ def expectation(case: Case, target: Target) -> Expectation:
 
 def _unsupported_input(round_: Round, config: Config, limits: Limits) -> str | None:
     """A kind of input in this round that the backend does not declare."""
+    if unsupported := _unsupported_ids(round_, config, limits):
+        return unsupported
+    if round_.strides != "dense" and not limits.strided_inputs:
+        return "strided inputs"
+    return None
+
+
+def _unsupported_ids(round_: Round, config: Config, limits: Limits) -> str | None:
     # The experts that each token chooses, if the round lists its ids.
     choices = [[expert for expert in token_ids if expert >= 0] for token_ids in round_.ids or ()]
     has_repeats = (
@@ -96,8 +104,6 @@ def _unsupported_input(round_: Round, config: Config, limits: Limits) -> str | N
         return "repeated ids"
     if has_unused_slots and not limits.unused_slots:
         return "unused slots"
-    if round_.strides != "dense" and not limits.strided_inputs:
-        return "strided inputs"
     return None
 
 
@@ -113,6 +119,8 @@ def _why_it_cannot_run(case: Case, target: Target) -> str | None:
             return "ranks that are streams have no process group"
         if reason := _conflicting_options(round_, config, limits):
             return reason
+        if not limits.refuses_other_ids and (unsupported := _unsupported_ids(round_, config, limits)):
+            return f"the backend leaves {unsupported} undefined"
         # A config that is outside the limits altogether does run, to see that the backend refuses it.
         if (feature := _undeclared_quantisation(round_, config, limits)) and not target.refusal(config, case.ranks):
             return f"the backend does not declare {feature}"

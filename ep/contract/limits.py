@@ -45,10 +45,12 @@ class Limits:
     # Inputs and results.
     repeated_ids: bool = True  # a token may choose one expert in several slots
     unused_slots: bool = True  # an id may be -1
+    refuses_other_ids: bool = True  # ids that those two exclude give an error or a right result, and so may be tried
     strided_inputs: bool = True  # inputs need not be contiguous
     row_order: Literal["source", "any"] = "any"  # "source": by expert, source rank, token and slot
     # How often combine may round a value to config.dtype, counting the result. On several nodes one more is allowed.
     rounding_steps: int = 2
+    fp32_sums: bool = True  # if not, sums are kept in config.dtype, and each addition rounds once more
     weights_applied_by: Literal["combine", "caller"] = "combine"  # in the expert layout
     # Whether a result in the expert layout has these. The rank layout always needs them, and the batched one never.
     delivers_ids: bool = True  # Dispatched.topk_ids, which say no more than the offsets and the counts
@@ -160,6 +162,10 @@ class Limits:
         if weighted and config.recv_layout.weighted_combine:
             return "combine" if config.recv_layout.batch_per_expert else self.weights_applied_by
         return "nobody"
+
+    def roundings(self, config: Config) -> int:
+        """How often combine may round a value to the dtype on one node."""
+        return self.rounding_steps if self.fp32_sums else self.rounding_steps + config.top_k - 1
 
     def routing_fields(self, config: Config) -> list[str]:
         """Which of `topk_ids` and `topk_weights` a result for `config` must have."""

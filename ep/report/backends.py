@@ -15,6 +15,8 @@ _BASICS = (
     "uneven_experts",
     "repeated_ids",
     "unused_slots",
+    "refuses_other_ids",
+    "fp32_sums",
     "strided_inputs",
     "two_buffers",
     "sub_groups",

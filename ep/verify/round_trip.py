@@ -66,7 +66,7 @@ class RoundTrip:
         self.held = inputs.expert_map.held_by(group.rank)
 
         self.arithmetic = oracle.Arithmetic(
-            weights=limits.who_weights(config, weighted=weighted), rounding_steps=limits.rounding_steps, nodes=nodes
+            weights=limits.who_weights(config, weighted=weighted), rounding_steps=limits.roundings(config), nodes=nodes
         )
         self._local_gains = _local_gains(inputs.expert_map, group.rank, config.hidden, config.dtype).to(self.device)
         elements = inputs.ids.size * config.hidden

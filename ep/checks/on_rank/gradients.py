@@ -166,7 +166,7 @@ def _dense(round_trip: RoundTrip, out_grad: torch.Tensor, *, absolute: bool) -> 
 def _compare(executor: Executor, round_trip: RoundTrip, got: _Outputs, out_grad: torch.Tensor) -> None:
     config, group = executor.config, executor.group
     precision = torch.finfo(config.dtype)
-    steps = executor.limits.rounding_steps + _OWN_ROUNDINGS
+    steps = executor.limits.roundings(config) + _OWN_ROUNDINGS
     if executor.nodes > 1:
         steps += 1
     relative_bound = steps * precision.eps / 2 + (config.hidden + 2 * config.top_k) * 2.0**-24
