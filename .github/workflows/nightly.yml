@@ -34,6 +34,18 @@ jobs:
           persist-credentials: false
       - run: ci/python -m ep selftest --seeds=3
 
+  mutants:
+    name: Weakened synchronisation is still caught
+    runs-on: ubuntu-24.04
+    timeout-minutes: 300
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          persist-credentials: false
+      - run: ci/python ci/mutate.py --seeds=3
+
   compile:
     name: Every kernel variant compiles
     runs-on: ubuntu-24.04
