@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ep.backends.hooks import dispatch_limits
+from ep.backends.hooks import BuiltBackend, dispatch_limits
 from ep.contract.config import DTYPES, MODES, Config
 from ep.contract.errors import UnsupportedError
 from ep.contract.group import Group
@@ -15,10 +15,13 @@ from ep.contract.rounding import round_up
 from ep.perf.measure.batches import require_room_for_batches
 from ep.verify.round_trip import topology_of
 from ep.workloads.cases import REHEARSAL, TimedWorkload
-from ep.workloads.traffic import Exchange, RankIds, count_routes
+from ep.workloads.traffic import Exchange, RankIds, count_routes, traffic
 from ep.workloads.workload import DECODE_TOKENS
 
 _ROW_STEP = 1024
+# A 400 Gb/s NIC takes a third of a millisecond for this, which is about what a dispatch's two host syncs and eager
+# launches take. The rule goes by bytes and not by a trial, so that a case is timed in the same form in every launch.
+MOST_PADDING_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +120,21 @@ def fit(backend: type[Any], group: Group, workload: TimedWorkload, ids: RankIds,
         passthrough=limits.needs_passthrough(config),
         combines=topology.refusal(backend.limits, config) is None,
     )
+
+
+def without_costly_padding(chosen: Fit, backend: BuiltBackend, ids: RankIds, node_size: int) -> Fit:
+    """The exact form in place of a sync-free one that pads its messages between nodes by more than a sync costs."""
+    if chosen.exact or chosen.config.mode == "latency" or node_size == len(ids):
+        return chosen
+
+    def network_bytes(exact: bool) -> int:
+        exchange = replace(Exchange.from_config(chosen.config, exact=exact), ranks_per_node=node_size)
+        moved = traffic(ids, exchange, "dispatch", wire=backend.describe_wire("dispatch", exact))
+        return int(moved.scale_out_sent.max())
+
+    if network_bytes(exact=False) - network_bytes(exact=True) <= MOST_PADDING_BYTES:
+        return chosen
+    return replace(chosen, exact=True, graph=False)
 
 
 def _has_repeated_ids(ids: np.ndarray) -> bool:

@@ -12,7 +12,7 @@ from ep.backends.hooks import BuiltBackend
 from ep.contract.errors import UnsupportedError
 from ep.contract.group import Group
 from ep.contract.wire import Direction
-from ep.perf.measure.fitting import fit, shaped_for
+from ep.perf.measure.fitting import fit, shaped_for, without_costly_padding
 from ep.perf.measure.floor import CopyRates, measure_rates
 from ep.perf.measure.links import domain_size, traffic_on_links
 from ep.perf.measure.loaded_code import identify
@@ -75,8 +75,10 @@ def time_workload(
         phase("measuring the floor")
         kept.rates = measure_rates(watch, domain_size(domains))
 
+    own_node_size = domain_size(domains) if chosen.limits.multi_node_nvlink else node_size
     phase("building the backend")
     with closing(BuiltBackend(backend_class(group, chosen.config))) as backend:
+        chosen = without_costly_padding(chosen, backend, ids, own_node_size)
         times = _time_or_profile(TimedCalls(watch, backend, chosen, ids), list(workload.operations), traces)
         facts = backend.describe()
         wires = {direction: backend.describe_wire(direction, chosen.exact) for direction in _DIRECTIONS}
@@ -87,7 +89,6 @@ def time_workload(
     if group.rank != 0:
         return {}
 
-    own_node_size = domain_size(domains) if chosen.limits.multi_node_nvlink else node_size
     exchange = replace(Exchange.from_config(chosen.config, exact=chosen.exact), ranks_per_node=own_node_size)
     traffic = traffic_on_links(ids, exchange, wires, domains, passthrough=chosen.passthrough)
     transports = [facts.get("transport"), nccl_transports(kept.nccl_log)]
