@@ -79,3 +79,4 @@ class WorkloadTable:
     payload_bytes: Annotated[tuple[_Tokens, ...], *_list_of(f"whole numbers from 1 to {_MOST_TOKENS}")] = ()
     routing: Annotated[tuple[_Routing, ...], *_list_of("names or files")] = ()
     operations: Annotated[tuple[_Name, ...], *_list_of("names")] = ()
+    tier: Literal["smoke", "pr", "nightly"] = "smoke"  # the smallest tier that checks it

@@ -40,6 +40,13 @@ def names(workloads):
     return [case for workload in workloads for case in workload.cases]
 
 
+@pytest.mark.parametrize(("tier", "checked"), [("smoke", False), ("pr", True), ("nightly", True)])
+def test_a_tier_keeps_the_check_out_of_smaller_ones(tmp_path, tier, checked):
+    settings = settings_with(tmp_path, SHAPE + 'tier = "pr"', tier=tier)
+    assert ("workloads/mine" in [check.name for check in chosen_checks(settings)]) == checked
+    assert timed_workloads(read_workloads(settings.workloads))
+
+
 def test_cases_are_named_for_each_combination(tmp_path):
     body = 'experts = 4\ntop_k = 2\nhidden = 128\ntokens = 16\nformats = ["BF16", "fp8"]\n'
     own = timed_workloads(workloads_with(tmp_path, body + 'layouts = "expert"\nrouting = ["gate", "ids.csv"]'))

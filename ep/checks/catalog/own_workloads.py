@@ -27,7 +27,10 @@ _ROW_STEP = 1024
 
 
 def workload_checks(tables: Mapping[str, WorkloadTable]) -> list[Check]:
-    return [Check(name=own.check_name, cases=partial(own_workload, own)) for own in read_workloads(tables)]
+    return [
+        Check(name=own.check_name, tier=tables[own.name].tier, cases=partial(own_workload, own))
+        for own in read_workloads(tables)
+    ]
 
 
 def own_workload(own: OwnWorkload, designer: Designer) -> Iterator[Case]:
