@@ -29,6 +29,9 @@ inputs:
   mode:
     description: pr, nightly or baseline.
     default: pr
+  comment:
+    description: true keeps one comment on the pull request up to date, if the job has pull-requests write permission.
+    default: "true"
   artifact:
     description: The name of the uploaded reports. The default is ep- and the type or runner key.
     default: ""
@@ -93,6 +96,14 @@ runs:
         exec "$GITHUB_ACTION_PATH/ci/flow" leg --out="$RUNNER_TEMP/ep-out" --key="$KEY" --type="$TYPE" \
           --runners="$RUNNERS" --backend="$BACKEND" --build="$BUILD" --baselines="$BASELINES" --cases="$CASES" \
           --provisional="$PROVISIONAL" --mode="$MODE"
+
+    - name: Update the pull request's comment
+      if: ${{ !cancelled() && steps.prepare.outputs.name && inputs.comment == 'true' }}
+      shell: bash
+      env:
+        GH_TOKEN: ${{ github.token }}
+      run: |
+        "$GITHUB_ACTION_PATH/ci/flow" comment --legs="$RUNNER_TEMP/ep-out"
 
     - name: Upload JUnit, results and failing cases
       if: always() && steps.prepare.outputs.name

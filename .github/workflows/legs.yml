@@ -82,3 +82,4 @@ jobs:
         with:
           type: ${{ matrix.name }}
           mode: ${{ inputs.mode }}
+          comment: false # the required job writes it, so that no job that runs the kernels needs to write

@@ -35,6 +35,7 @@ jobs:
         with:
           runner: cpu
           provisional: true
+          comment: false
 
   approval:
     name: Approval of a fork's code
@@ -71,6 +72,7 @@ jobs:
     timeout-minutes: 5
     permissions:
       contents: read
+      pull-requests: write # to keep the one comment
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:

@@ -6,11 +6,13 @@ import os
 import platform
 import re
 import shutil
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from flows import github
 from flows.commands import CI, FAILED, PASSED, UNJUDGED, WORDS, FlowError, head_commit
+from flows.culprit import name_culprit
 from flows.launch import launch
 from flows.runner_types import RunnerType
 
@@ -66,6 +68,7 @@ def run_leg(runner: RunnerType, mode: str, out: Path, options: list[str]) -> int
     if runner.provisional or mode == "baseline":
         arguments.append("--provisional")
     trouble = ""
+    deadline = time.monotonic() + 60 * limit_minutes(runner, mode)
     try:
         # A CPU times nothing, but the suite still compares what the change checks with what the base did.
         if mode == "pr" and (base := github.base_commit()):
@@ -77,6 +80,8 @@ def run_leg(runner: RunnerType, mode: str, out: Path, options: list[str]) -> int
     if not leg.summary and leg.status in (PASSED, FAILED):
         leg.status, trouble = UNJUDGED, f"it ended with status {leg.status} and wrote no report; the log says why"
     _write_record(leg)
+    if mode == "nightly" and leg.status == FAILED:
+        name_culprit(runner, out, options, left_s=deadline - time.monotonic())
 
     heading = f"{runner.name}: {WORDS[leg.status]}"
     if runner.provisional and runner.gpus_per_node:

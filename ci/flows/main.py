@@ -7,6 +7,7 @@ from pathlib import Path
 
 from flows import github
 from flows.commands import UNJUDGED, USAGE, FlowError
+from flows.comment import comment_on_legs
 from flows.leg import MODES, prepare, run_leg
 from flows.nightly import record
 from flows.pickup import watch
@@ -84,6 +85,11 @@ def _parser() -> argparse.ArgumentParser:
             "run the suite on one runner type",
             "--runners --type --key --provisional --mode --out --baselines --backend --build --cases more",
             _leg,
+        ),
+        "comment": (
+            "put these legs into the pull request's one comment, if the token allows",
+            "--legs",
+            lambda given: comment_on_legs(given.legs),
         ),
         "required": (
             "fail unless every job passed and, with --legs, every enabled type left the record of a pass",

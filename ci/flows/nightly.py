@@ -9,10 +9,10 @@ from typing import Any
 
 from flows import github
 from flows.commands import ANY_STATUS, EP, FAILED, PASSED, UNJUDGED, WORDS, FlowError, git, head_commit, run
+from flows.culprit import HISTORY_BRANCH as BRANCH
 from flows.leg import Leg, read_legs, with_absent
 from flows.runner_types import read_file
 
-BRANCH = "perf-history"
 LABEL = "ep-nightly"
 _PUSHES = 5
 _NO_SUCH_BRANCH = 2  # git ls-remote --exit-code

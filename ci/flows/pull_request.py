@@ -6,6 +6,7 @@ from pathlib import Path
 
 from flows import github
 from flows.commands import FAILED, PASSED, WORDS, FlowError
+from flows.comment import update_comment
 from flows.leg import limit_minutes, read_legs, with_absent
 from flows.pickup import probe_matrix
 from flows.runner_types import RunnerType, find_type, read_file
@@ -99,13 +100,20 @@ def required(needs: str, runners: Path, folder: Path | None) -> int:
     rows = list(results.items())
     unpassed = [f"{name} ({result})" for name, result in rows if result != "success"]
     if folder:
-        if base := github.base_commit():
-            refuse_weakening(runners, base)
-        for leg in with_absent(read_legs(folder), _enabled(runners), folder):
+        legs = with_absent(read_legs(folder), _enabled(runners), folder)
+        try:
+            if base := github.base_commit():
+                refuse_weakening(runners, base)
+        except FlowError:
+            update_comment(legs, alone=True, verdict="The required check failed, whatever the legs say.")
+            raise
+        for leg in legs:
             result = WORDS[leg.status] + (": it left no record" if leg.absent else "")
             rows.append((f"leg {leg.name}", result))
             if leg.status != PASSED:
                 unpassed.append(f"leg {leg.name} ({result})")
+        verdict = "Not every job passed." if unpassed or not results else "Every job passed."
+        update_comment(legs, alone=True, verdict=verdict)
     github.add_summary("\n".join(["| Job | Result |", "|---|---|", *(f"| {job} | {result} |" for job, result in rows)]))
     if unpassed or not results:
         raise FlowError(f"not every job passed: {', '.join(unpassed) or 'none ran'}", FAILED)

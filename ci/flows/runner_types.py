@@ -33,6 +33,7 @@ class RunnerType:
     provisional: bool = False
     timeout_minutes: int = 60
     pickup_minutes: int = 5
+    bisect_minutes: int = 30
     hosts: list[str] = field(default_factory=list)
     slurm_options: list[str] = field(default_factory=list)
     image: str = ""
@@ -159,6 +160,8 @@ def _check(runner: RunnerType) -> None:
         raise FlowError("nodes must be 1 or more, and timeout_minutes from 1 to 1200")
     if not 0 <= runner.pickup_minutes <= 300:
         raise FlowError("pickup_minutes must be from 0 to 300")
+    if runner.bisect_minutes < 0:
+        raise FlowError("bisect_minutes must be 0 or more")
     if runner.launcher == "local" and runner.nodes > 1:
         raise FlowError("several nodes need the torchrun or the slurm launcher")
     for name, launcher in (("hosts", "torchrun"), ("slurm_options", "slurm"), ("image", "slurm")):

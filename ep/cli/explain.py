@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import typer
 
-from ep.analysis.model.explanation import explain
+from ep.analysis.model.explanation import Explanation, explain
 from ep.analysis.model.links import DEFAULT_RUNNER, Links, RunnerLinks, runner_type
 from ep.analysis.model.scenario import Scenario
+from ep.cli.explain_measured import find_measurement, measured_facts, measured_scenario
 from ep.cli.workload_options import find_variants
 from ep.contract.errors import InputError
 from ep.contract.layout import LAYOUTS, RANK
@@ -45,6 +46,10 @@ def _option(panel: str, text: str, *names: str) -> Any:
 
 
 def command(
+    context: typer.Context,
+    results: Annotated[Path | None, typer.Argument(help="A results file, to explain one of its cases.")] = None,
+    case: Annotated[str | None, _option("Results", "The case of that file: its name or a glob.")] = None,
+    backend: Annotated[str | None, _option("Results", "Whose case, if the file has several backends.")] = None,
     model: Annotated[str | None, _option("Shape", f"Start from a config.json, or {', '.join(MODELS)}.")] = None,
     experts: Annotated[int | None, _count("Shape", "Experts in the layer (256).")] = None,
     top_k: Annotated[int | None, _count("Shape", "Experts that a token chooses (8).")] = None,
@@ -88,9 +93,23 @@ def command(
     _check_range(latencies, least=0)
     if scale_format not in ROW_FORMATS:
         raise InputError(f"--scale-format must be one of {', '.join(ROW_FORMATS)}, not {scale_format!r}")
+    measured = None
+    if results is not None:
+        _refuse_shape_options(context)
+        check_output("--html", html, inputs=[results])
+        measured = find_measurement(results, case, backend)
+        if not _is_given(context, "runner") and measured[0].runner != "cpu":
+            runner = measured[0].runner
+    elif case or backend:
+        raise InputError("--case and --backend choose from a results file: ep explain results.json --case CASE")
     machine = runner_type(runner)
     known_rates: dict[str, Any] = {f"{link}_gb_per_s": rate for link, rate in machine.rates_gb_per_s.items()}
     links = Links(source=runner, one_gpu=one_gpu or machine.one_gpu, **(known_rates | rates), **latencies)
+    if measured:
+        gpus_per_node = None if links.one_gpu else machine.gpus_per_node
+        explanation = explain(measured_scenario(measured[1], gpus_per_node=gpus_per_node, routing=routing), links)
+        _show(explanation, {"measured": measured_facts(*measured, explanation)}, html, as_json)
+        return
     ranks, ranks_per_node = _topology(machine, ranks=ranks, ranks_per_node=ranks_per_node, one_gpu=links.one_gpu)
 
     start = None if model is None else read_model(model)
@@ -175,15 +194,33 @@ def command(
         whole_file=whole_file,
         notes=notes,
     )
-    explanation = explain(scenario, links)
+    _show(explain(scenario, links), {}, html, as_json)
+
+
+def _show(explanation: Explanation, more: dict[str, Any], html: Path | None, as_json: bool) -> None:
+    facts = explanation.to_json() | more
     if html is not None:
         from ep.report.pages.explain import explanation_page  # matplotlib takes most of a second to load
 
-        write_atomic(html, explanation_page(explanation))
+        write_atomic(html, explanation_page(explanation, facts))
     if as_json:
-        print(json.dumps(explanation.to_json(), indent=2))
+        print(json.dumps(facts, indent=2))
     else:
-        print(render_explanation(explanation.to_json()))
+        print(render_explanation(facts))
+
+
+def _is_given(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
+
+
+def _refuse_shape_options(context: typer.Context) -> None:
+    """A measured time says nothing about another shape. The rates, and a routing that is not recorded, may be given."""
+    for parameter in context.command.params:
+        name, panel = parameter.name or "", getattr(parameter, "rich_help_panel", None)
+        is_shape = (panel in ("Shape", "Routing") and name != "routing") or name in ("ranks", "ranks_per_node")
+        if is_shape and _is_given(context, name):
+            raise InputError(f"the results say what was timed, so {parameter.opts[0]} cannot be given with them")
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -41,6 +41,21 @@ def _what_travels(shape: dict[str, Any]) -> str:
 
 
 def opening(facts: dict[str, Any]) -> list[str]:
+    """The measurement, if one is being explained, and then the model."""
+    return [*([_measured(facts["measured"])] if "measured" in facts else []), *_modelled(facts)]
+
+
+def _measured(measured: dict[str, Any]) -> str:
+    time_us = measured["time_us"]
+    text = f"{measured['backend']} took {figure(time_us)} us for {measured['case']} on {measured['runner']}."
+    if model_us := measured["model_us"]:
+        text += f" That is {time_us / model_us:.2f} times the {figure(model_us)} us that the rates below allow."
+    if floor_us := measured["floor_us"]:
+        text += f" At the rates measured in that run, the floor is {figure(floor_us)} us."
+    return text
+
+
+def _modelled(facts: dict[str, Any]) -> list[str]:
     """Three paragraphs: the shape, the options and link rates, and the result."""
     shape, links = facts["scenario"], facts["links"]
     where = "one GPU" if links["one_gpu"] else _plural(shape["nodes"], "node")

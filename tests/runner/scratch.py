@@ -127,7 +127,7 @@ class Scratch:
         values = {f"${{{{ inputs.{name} }}}}": given.get(name, it["default"]) for name, it in action["inputs"].items()}
         values |= {"${{ github.token }}": TOKEN, "${{ runner.temp }}/ep-kernels": str(self.folder / "kernels")}
         for step in action["runs"]["steps"]:
-            if "run" in step:
+            if "run" in step and "inputs.comment" not in step.get("if", ""):  # test_comment.py runs that one
                 done = self.run("bash", "-ec", step["run"], **{key: values[text] for key, text in step["env"].items()})
                 if done.returncode:
                     break

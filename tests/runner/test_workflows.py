@@ -84,7 +84,7 @@ def test_our_pull_requests(repository):
 
 def test_our_nights(repository):
     scratch = repository.scratch
-    ours(repository, PROVISIONAL)
+    ours(repository, PROVISIONAL + "bisect_minutes = 0\n")  # test_culprit.py has the search
     assert repository.on_main("nightly", "schedule").passed
     assert stored_runs(scratch) == 1 and "combine/rehearsal" in scratch.read("pages/index.html")
 

@@ -28,9 +28,9 @@ from ep.contract.errors import InputError
 from ep.files import write_atomic
 from ep.git import commit_of, git, top_folder
 from ep.perf.bisect.ancestry import Ancestry
-from ep.perf.bisect.answer import Answer, find_first_bad
+from ep.perf.bisect.answer import Answer, find_first_bad, not_started
 from ep.perf.bisect.commits import Commits, folder_for_commits
-from ep.perf.bisect.evidence import Tester
+from ep.perf.bisect.evidence import BudgetSpentError, Tester, UntestableError
 from ep.perf.bisect.search import Search
 from ep.perf.bisect.state import open_state, save_state
 from ep.perf.bisect.wrong import WrongTester
@@ -102,7 +102,11 @@ def command(
         from ep.perf.bisect.timing_setup import profile_commit, slow_tester
 
         assert case
-        with closing(slow_tester(commits, settings, case=case, bad=line[-1], launches=launches)) as tester:
+        try:
+            tester = slow_tester(commits, settings, case=case, bad=line[-1], launches=launches)
+        except (UntestableError, BudgetSpentError) as error:  # the bad commit was built, to describe the backend
+            return _report(not_started(ancestry, line, error), "slow", [], out, as_json)
+        with closing(tester):
             answer = run.search(tester)
             profiles = profile_commit(tester, answer, out / "profiles") if out else []
         return _report(answer, "slow", profiles, out, as_json)

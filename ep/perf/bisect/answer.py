@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from ep.contract.errors import Status
 from ep.contract.printable import storable
+from ep.perf.bisect.ancestry import Ancestry
 from ep.perf.bisect.evidence import BudgetSpentError, Difference, UntestableError
 from ep.perf.bisect.search import Search
 
@@ -35,6 +36,15 @@ class Answer:
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, "version": VERSION, "status": int(self.status), **asdict(self)}
+
+
+def not_started(ancestry: Ancestry, line: list[str], error: UntestableError | BudgetSpentError) -> Answer:
+    answer = Answer(outcome="unfinished", good=line[0], bad=line[-1])
+    if isinstance(error, UntestableError):
+        answer.outcome = "end untestable"
+        answer.skipped[error.commit] = error.reason
+        answer.subjects[error.commit] = storable(ancestry.subject(error.commit))
+    return answer
 
 
 def find_first_bad(search: Search, line: list[str]) -> Answer:

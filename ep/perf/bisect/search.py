@@ -85,8 +85,8 @@ class Search:
             return self._in_line(line)  # it passed its probe and has failed since, so halving now ends elsewhere
         self.progress(f"{line[high][:12]} is not shown to be worse than {line[low][:12]}, so the search starts again")
         for part in (before, after):
-            if self._is_worse(part):
-                return self._in_line(part)
+            if self._is_worse(part) and (found := self._in_line(part)).is_narrowest:
+                return found
         return self._whole(line)
 
     def _halve(self, line: list[str]) -> tuple[int, int]:

@@ -28,7 +28,7 @@ _MOST_MESSAGE_CHARACTERS = 500
 
 
 @dataclass(frozen=True)
-class _Failure:
+class Failure:
     message: str
     raised: bool | None  # the backend raised an exception; None where that commit's ep does not say
 
@@ -40,11 +40,11 @@ class WrongTester:
     launches: int  # how often a commit must pass for two ends to count as the same
     progress: Callable[[str], None]
     _failing_share: dict[str, float] = field(default_factory=dict)  # of a bad end's runs
-    _sought: _Failure | None = None
+    _sought: Failure | None = None
 
     def compare(self, earlier: str, later: str) -> Difference:
         """Worse if only `later` fails, so often that chance cannot have put all the failures on its side."""
-        failures: list[_Failure] = []
+        failures: list[Failure] = []
         for runs in range(1, _MOST_RUNS + 1):
             if failure := self._run(later):
                 failures.append(failure)
@@ -67,7 +67,7 @@ class WrongTester:
         runs = 1 if share == 1 else min(ceil(log(_MISSED_BY_PROBE) / log(1 - share)), _MOST_RUNS)
         return any(self._run(commit) for _ in range(runs))
 
-    def _run(self, commit: str) -> _Failure | None:
+    def _run(self, commit: str) -> Failure | None:
         self.commits.prepare(commit)
         job = current_job()
         arguments = rank_python(commit), self.options, secrets.token_hex(8), self.commits.left_s(_CHECK_TIMEOUT_S)
@@ -87,7 +87,7 @@ class WrongTester:
             return None
         kind = failed[0].get("failure_kind")
         message = f"{failed[0]['name']}: {failed[0]['message'].strip().partition(chr(10))[0]}"
-        failure = _Failure(message[:_MOST_MESSAGE_CHARACTERS], raised=kind == "exception" if kind else None)
+        failure = Failure(message[:_MOST_MESSAGE_CHARACTERS], raised=kind == "exception" if kind else None)
         self._sought = self._sought or failure
         # A kernel that is compiled at its first call shows a broken build as an exception.
         if {self._sought.raised, failure.raised} == {True, False}:

@@ -1,5 +1,7 @@
 """An explanation as one HTML page: its tables, three load charts and the rank-to-rank traffic."""
 
+from typing import Any
+
 import numpy as np
 from markupsafe import Markup
 from matplotlib.figure import Figure
@@ -13,8 +15,9 @@ from ep.workloads.traffic import traffic
 _MOST_BARS = 128  # beyond this, one outline keeps the page small
 
 
-def explanation_page(explanation: Explanation) -> str:
-    facts = explanation.to_json()
+def explanation_page(explanation: Explanation, facts: dict[str, Any] | None = None) -> str:
+    """`facts` is the explanation's JSON, if something has been added to it."""
+    facts = facts or explanation.to_json()
     with chart_style():
         loads = [_load_chart(name, load) for name, load in explanation.loads().items()]
         matrices = _traffic_chart(explanation)
