@@ -1,16 +1,21 @@
-"""FlashInfer's MoE all-to-all, `flashinfer.comm.moe_a2a_*`. It translates and never repairs.
+"""FlashInfer's one-sided MoE all-to-all, in either of its forms. It translates and never repairs.
 
 The library keeps `max_tokens` rows for each source rank, so its rows have gaps. `to_contract` closes them,
 and `from_contract` opens them again.
 """
 
-import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 
-from ep.backends.adapting import OwnHandle, admit, require_room, require_scales, still_open, take_rows, why_missing
+from ep.backends.adapting import OwnHandle, admit, require_room, require_scales, still_open, take_rows
+from ep.backends.libraries.flashinfer_calls import Calls, Functions, OneSided, Tensors
+from ep.backends.libraries.installed import Api, Library
 from ep.contract.config import Config
 from ep.contract.dispatched import Dispatched
 from ep.contract.errors import StateError, UnsupportedError
@@ -18,11 +23,13 @@ from ep.contract.group import Group
 from ep.contract.limits import Limits
 from ep.contract.wire import Direction, Wire
 
+FUNCTIONS = Api("flashinfer.comm", "moe_a2a_active_rank_mask", versions="0.6.17 to 0.7.2")
+ONE_SIDED = Api("flashinfer.moe_ep", "NVLinkOneSidedAlltoAll.active_rank_mask", versions="0.7.4 to 0.7.8")
+FLASHINFER = Library(
+    name="FlashInfer", apis=(FUNCTIONS, ONE_SIDED), install="pip install flashinfer-python", least_capability=9
+)
 TOP_KS = (1, 2, 4, 6, 8, 10, 12, 14, 16, 18, 22)
 _CROWDED = "more tokens on all ranks than SMs on the GPU they share, because every block of its combine spins"
-
-# A mapped tensor's attributes own the DLPack record that torch reads when its last view goes, maybe after close().
-_dlpack_records: list[dict[str, Any]] = []
 
 
 def _crowded(config: Config, ranks: int) -> bool:
@@ -34,12 +41,7 @@ def _crowds_a_shared_gpu(config: Config, ranks: int) -> bool:
     return 0 < torch.cuda.device_count() < ranks and _crowded(config, ranks)
 
 
-def _vector_bytes(payload: torch.Tensor) -> int:
-    """The library moves a payload in the widest vectors, up to 16 bytes, that divide its row."""
-    return math.gcd(payload.shape[1] * payload.element_size(), 16)
-
-
-_DISPATCH_LIMITS = Limits(
+FUNCTIONS_LIMITS = Limits(
     placements=("streams", "processes", "gpus"),
     modes=("throughput", "latency"),
     rank_counts=range(1, 65),
@@ -48,25 +50,45 @@ _DISPATCH_LIMITS = Limits(
     unused_slots=False,  # the library has no such id: it would send -1 to rank 0
     strided_inputs=False,
     rounding_steps=1,
-    fp8_passthrough=("fp32", "ue8m0"),
+    fp8_passthrough=("fp32", "ue8m0", "mxfp8", "nvfp4"),
+    payloads=True,
+    max_payloads=2,  # it moves six tensors, of which rows, scales, ids and weights are four
     borrow=True,
     sync_free=True,
     graphs=True,
+    rank_masks=True,  # no rank can rejoin, since its count of calls has fallen behind
     multi_node_nvlink=True,  # MnnvlMemory shares fabric handles when every rank's GPU is part of a fabric
     rules=(
         ("fewer experts than ranks", lambda config, ranks: config.num_experts < ranks),
         ("num_sms: it launches a block for each token", lambda config, _: config.num_sms is not None),
     ),
 )
+ONE_SIDED_LIMITS = replace(
+    FUNCTIONS_LIMITS,
+    rank_counts=range(1, 257),
+    top_ks=tuple(sorted({*TOP_KS, 3})),
+    uneven_experts=False,
+    unused_slots=True,
+    two_buffers=False,  # instances of one shape share a workspace, and refuse to interleave their rounds
+    payloads=False,
+    max_payloads=None,
+)
+
+
+def _has_only_one_sided() -> bool:
+    """Told from the files: limits are needed when this module loads, and importing FlashInfer takes seconds."""
+    spec = find_spec("flashinfer")
+    return bool(
+        spec and spec.origin and not Path(spec.origin).with_name("comm").joinpath("trtllm_moe_alltoall.py").exists()
+    )
 
 
 @dataclass(kw_only=True, eq=False)
 class AllToAllResult(OwnHandle):
-    """What `moe_a2a_dispatch` returned, each payload as [ranks, max_tokens, columns]."""
+    """What dispatch returned, each tensor as [ranks * max_tokens, columns]."""
 
-    payloads: dict[str, torch.Tensor]
+    received: Tensors
     tokens: int
-    combine_offset: int
     exact: bool
     order: torch.Tensor | None = None
     """Once translated: the library's row behind each of the contract's."""
@@ -75,50 +97,43 @@ class AllToAllResult(OwnHandle):
 class FlashInfer:
     """Stream ranks share a plain tensor as their workspace; processes map it with the library's `MnnvlMemory`."""
 
-    dispatch_limits: ClassVar[Limits] = _DISPATCH_LIMITS
+    requires = FLASHINFER
+    dispatch_limits: ClassVar[Limits] = ONE_SIDED_LIMITS if _has_only_one_sided() else FUNCTIONS_LIMITS
     """Wider than `limits`: where dispatch can be timed without combine."""
     limits: ClassVar[Limits] = replace(
-        _DISPATCH_LIMITS,
-        rules=(*_DISPATCH_LIMITS.rules, (_CROWDED, _crowds_a_shared_gpu)),
+        dispatch_limits, rules=(*dispatch_limits.rules, (_CROWDED, _crowds_a_shared_gpu))
     )
     id_dtype = torch.int32
 
     @staticmethod
     def unavailable() -> str | None:
-        install = "pip install 'flashinfer-python>=0.6.17'"
-        return why_missing("flashinfer.comm", "moe_a2a_dispatch", install, least_capability=9)
+        return FLASHINFER.unavailable()
 
     def __init__(self, group: Group, config: Config) -> None:
         self.group, self.config = Group.of(group), config
         group = self.group
         admit(self, self.dispatch_limits, group, config)
-        import flashinfer.comm
-
-        self.library = flashinfer
         self.latest: AllToAllResult | None = None
-        self.memory: Any = None
+        self.alive: list[int] | None = None
         self.crowded = group.streams and _crowded(config, group.size)
-
-        dispatch_bytes = config.row_bytes + 8 * config.top_k  # each slot has an int32 id and a float32 weight
-        combine_bytes = config.hidden * config.dtype.itemsize
-        # The first call builds the library's module, under its own file lock.
-        size = flashinfer.comm.moe_a2a_get_workspace_size_per_rank(
-            group.size, config.max_tokens, dispatch_bytes, combine_bytes
-        )
-        self.workspace: torch.Tensor | None = self._shared(size) if group.streams else self._mapped(size)
-        self.metainfo = flashinfer.comm.moe_a2a_initialize(self.workspace, group.rank, group.size, config.max_tokens)
-        group.barrier()  # each rank has now zeroed its part, and synced
+        form = Functions if FLASHINFER.api() is FUNCTIONS else OneSided
+        self.calls: Calls | None = form(group, config)
 
     def describe(self) -> dict[str, str]:
+        import flashinfer
+
         return {
-            "library": f"FlashInfer {self.library.__version__}",
-            "module": str(self.library.__file__),
+            "library": FLASHINFER.describe(),
+            "module": str(flashinfer.__file__),
             "transport": "one GPU's memory" if self.group.streams else "MNNVL memory",
             "num_qps": "0",
         }
 
     def describe_wire(self, direction: Direction, exact: bool) -> Wire:
         return Wire(forwards=False)  # a token's block writes it once to each rank that it chose, and reads it back
+
+    def set_active_ranks(self, mask: torch.Tensor) -> None:
+        self.alive = [rank for rank, is_alive in enumerate(mask.tolist()) if is_alive]
 
     def dispatch(
         self,
@@ -128,122 +143,70 @@ class FlashInfer:
         *,
         exact: bool = True,
         scales: torch.Tensor | None = None,
+        payloads: Sequence[torch.Tensor] = (),
     ) -> AllToAllResult:
-        workspace, group, config = still_open(self.workspace), self.group, self.config
+        calls, config = still_open(self.calls), self.config
         require_scales(config, scales)
         require_room(config, x)
-        ids = topk_ids.to(self.id_dtype)
-        sent = {"rows": x, "ids": ids, "weights": topk_weights}
+        sent = {"rows": x, "ids": topk_ids.to(self.id_dtype), "weights": topk_weights}
         if scales is not None:
             sent |= {"rows": x.view(torch.uint8), "scales": scales}
-        # Payloads are packed with no padding, so each is aligned only if those with wider vectors come first.
-        names = sorted(sent, key=lambda name: _vector_bytes(sent[name]), reverse=True)
+        sent |= {f"payload {index}": payload for index, payload in enumerate(payloads)}
         # Loading lazily is safe here: all ranks launch the same kernels, and only the last of them spins.
-        with group.together("dispatch", config.timeout_s):
-            views, combine_offset = self.library.comm.moe_a2a_dispatch(
-                ids,
-                [sent[name] for name in names],
-                workspace,
-                self.metainfo,
-                config.max_tokens,
-                group.rank,
-                group.size,
-                config.top_k,
-                config.num_experts,
-            )[:2]
+        with self._together("dispatch"):
+            views = calls.dispatch(sent, self.alive)
         self.latest = AllToAllResult(
-            payloads={name: view if config.borrow else view.clone() for name, view in zip(names, views, strict=True)},
+            received=views if config.borrow else {name: view.clone() for name, view in views.items()},
             tokens=len(x),
-            combine_offset=combine_offset,
             exact=exact and config.mode == "throughput",
         )
         return self.latest
 
     def to_contract(self, result: AllToAllResult) -> Dispatched:
-        group, workspace = self.group, still_open(self.workspace)
-        self.library.comm.moe_a2a_sanitize_expert_ids(  # the library's own way to mark the gaps
-            result.payloads["ids"], workspace, self.metainfo, group.rank, -1, enable_pdl=False
-        )
-        flat = {name: payload.flatten(0, 1) for name, payload in result.payloads.items()}
-        gaps = (flat["ids"] == -1).all(dim=1)
+        still_open(self.calls).mark_gaps(result.received["ids"])
+        gaps = (result.received["ids"] == -1).all(dim=1)
         result.order = gaps.to(torch.uint8).argsort(stable=True)
         used = (~gaps).sum()
         order = result.order[: int(used)] if result.exact else result.order
-        experts = self.config.experts_on(group.size)
-        first, end = experts.block_start(group.rank), experts.block_start(group.rank + 1)
-        ids, rows = flat["ids"][order].long(), take_rows(flat["rows"], order)
+        packed = {name: take_rows(values, order) for name, values in result.received.items()}
+        experts = self.config.experts_on(self.group.size)
+        first, end = experts.block_start(self.group.rank), experts.block_start(self.group.rank + 1)
+        ids = packed["ids"].long()
         return Dispatched(
-            rows=rows.view(self.config.row_dtype) if "scales" in flat else rows,
-            scales=flat["scales"][order] if "scales" in flat else None,
+            rows=packed["rows"].view(self.config.row_dtype),
+            scales=packed.get("scales"),
+            payloads=[packed[f"payload {index}"] for index in range(len(self.config.payload_bytes))],
             topk_ids=torch.where((ids >= first) & (ids < end), ids - first, -1),
-            topk_weights=flat["weights"][order],
+            topk_weights=packed["weights"],
             num_rows=len(order) if result.exact else used,
             handle=result,
         )
 
     def from_contract(self, y: torch.Tensor, result: AllToAllResult) -> torch.Tensor:
         """With `borrow`, the result lies where combine reads it in place."""
+        calls, config = still_open(self.calls), self.config
         if result.order is None:
             raise StateError("from_contract needs the result that was given to to_contract")
-        spread = self._combine_region(result)
-        if not self.config.borrow:
-            spread = torch.empty_like(spread)
-        spread.flatten(0, 1).index_copy_(0, result.order[: len(y)], y)
-        return spread
+        spread = calls.combine_region() if config.borrow else y.new_empty(len(result.order), config.hidden)
+        return spread.index_copy_(0, result.order[: len(y)], y)
 
     def combine(self, y: torch.Tensor, handle: AllToAllResult) -> torch.Tensor:
-        workspace, group, config = still_open(self.workspace), self.group, self.config
+        calls = still_open(self.calls)
         if self.crowded:
             raise UnsupportedError(f"this backend does not support {_CROWDED}")
         if handle is not self.latest and not torch.cuda.is_current_stream_capturing():
             raise StateError("stale handle: FlashInfer keeps the routes of its last dispatch only")
-        in_place = y.data_ptr() == self._combine_region(handle).data_ptr()
-        out = y.new_empty(handle.tokens, config.hidden)
-        with group.together("combine", config.timeout_s):
-            return self.library.comm.moe_a2a_combine(
-                y,
-                handle.tokens,
-                workspace,
-                self.metainfo,
-                config.max_tokens,
-                group.rank,
-                group.size,
-                config.top_k,
-                handle.combine_offset,
-                payload_in_workspace=in_place,
-                output=out,
-            )
+        out = y.new_empty(handle.tokens, self.config.hidden)
+        with self._together("combine"):
+            calls.combine(y, out, self.alive)
+        return out
 
     def close(self) -> None:
-        if self.workspace is not None:
+        calls, self.calls, self.latest = self.calls, None, None
+        if calls is not None:
             # The allocator knows only of the stream that made the workspace; the last rank to get here frees it.
             torch.cuda.current_stream(self.group.device).synchronize()
-        self.workspace = self.latest = self.memory = None
+            calls.close()
 
-    def _shared(self, size: int) -> torch.Tensor:
-        """The workspace of ranks that are streams: rank 0 allocates it, and the others get the same tensor."""
-        workspace = None
-        if self.group.rank == 0:
-            workspace = torch.empty(self.group.size, size, dtype=torch.uint8, device=self.group.device)
-            torch.cuda.current_stream().synchronize()  # the memory's last use on this stream may still be running
-        return self.group.all_gather_object(workspace)[0]
-
-    def _mapped(self, size: int) -> torch.Tensor:
-        """The workspace of ranks that are processes: each allocates its own part and maps its peers'."""
-        from flashinfer.comm.mapping import Mapping
-        from flashinfer.comm.mnnvl import MnnvlMemory, TorchDistBackend
-
-        MnnvlMemory.initialize()
-        # Set directly: set_comm_from_config would make a new process group, with every process of the job.
-        MnnvlMemory.comm = TorchDistBackend(self.group.process_group)
-        ranks = self.group.size
-        self.memory = MnnvlMemory(Mapping(ranks, self.group.rank, tp_size=ranks, moe_ep_size=ranks), size)
-        workspace = self.memory.as_torch_strided_tensor(torch.uint8)
-        _dlpack_records.append(dict(vars(workspace)))
-        return workspace
-
-    def _combine_region(self, result: AllToAllResult) -> torch.Tensor:
-        config = self.config
-        shape = (self.group.size, config.max_tokens, config.hidden)
-        end = result.combine_offset + math.prod(shape) * config.dtype.itemsize
-        return still_open(self.workspace)[self.group.rank, result.combine_offset : end].view(config.dtype).view(shape)
+    def _together(self, phase: str) -> AbstractContextManager[None]:
+        return self.group.together(phase, self.config.timeout_s, self.alive)
