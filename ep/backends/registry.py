@@ -25,6 +25,8 @@ BUILT_IN = {
     "deepep-v1": "ep.backends.libraries.deepep_v1:DeepEPV1",
     "deepep-v1-latency": "ep.backends.libraries.deepep_v1:DeepEPV1Latency",
     "flashinfer": "ep.backends.libraries.flashinfer:FlashInfer",
+    "nccl-ep": "ep.backends.libraries.nccl_ep:NcclEP",
+    "nccl-ep-latency": "ep.backends.libraries.nccl_ep:NcclEPLatency",
 }
 _FORMS = "package.module:Class or path/to/file.py:Class"
 _loading = threading.RLock()  # stream ranks are threads, and must not see a half-run file
