@@ -35,5 +35,7 @@ class Dispatched:
     """[local experts] the number of slots that chose each local expert."""
     expert_offsets: torch.Tensor | None = None
     """In the expert layout, [local experts + 1]: each expert's first row, then `num_rows`."""
+    grad_sink: torch.Tensor | None = None
+    """From `ep.Buffer.dispatch(grad_sink=True)`: [N, hidden] zeros, whose gradient goes back to `x` unquantised."""
     handle: Any
     """Opaque; combine takes it."""

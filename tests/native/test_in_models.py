@@ -33,7 +33,7 @@ def round_trip(buffer, x, ids, weights):
 def under_autocast(group):
     x, ids, weights = inputs(group, dtype=torch.float32, weight_dtype=torch.bfloat16)
     with ep.Buffer(group, CONFIG) as buffer:
-        with pytest.raises(ep.Error, match="x has dtype torch.float32"):
+        with pytest.raises(ep.Error, match="x has dtype"):
             buffer.dispatch(x, ids, weights)
         with torch.autocast(group.device.type, dtype=torch.bfloat16):
             got = buffer.dispatch(x, ids, weights)

@@ -11,6 +11,7 @@ from ep.backends.native.endpoint import Endpoint
 from ep.backends.native.formats import KERNEL_CODES
 from ep.backends.native.geometry import Geometry, physical_config
 from ep.backends.native.handle import Handle
+from ep.backends.native.interop.compiling import breaks_graph, register_session
 from ep.backends.native.interop.ranges import profiler_range
 from ep.backends.native.kernel_set import KernelSet
 from ep.backends.native.many_nodes import ManyNodes
@@ -82,6 +83,7 @@ class Buffer:
     )
     _kernel_set: ClassVar[type[KernelSet]] = KernelSet
 
+    @breaks_graph
     def __init__(self, group: GroupLike, config: Config) -> None:
         """Collective: every rank of `group` builds its buffer at the same point, with the same config."""
         # Models are often built with another default device, such as "meta". The buffer's memory is always real.
@@ -101,6 +103,7 @@ class Buffer:
         endpoint_type = Fp8CombineEndpoint if config.combine_format else Endpoint
         endpoint = endpoint_type(group, config, node_size, self._kernel_set)
         self._session = Session(OneNode(endpoint) if node_size == group.size else ManyNodes(endpoint), config)
+        self._key = register_session(self._session)
 
     @staticmethod
     def memory_bytes(config: Config, ranks: int) -> int:
@@ -112,12 +115,17 @@ class Buffer:
     def dispatch(
         self, x: Tensor, topk_ids: Tensor | None = None, topk_weights: Tensor | None = None, **options: Any
     ) -> Dispatched:
-        """Send each token to its experts' ranks. Options: exact, scales, payloads, handle, running_counts."""
+        """Send tokens to their experts. Options: exact, scales, payloads, handle, running_counts, grad_sink."""
+        if torch.compiler.is_dynamo_compiling():
+            from ep.backends.native.interop import traced
+
+            return traced.dispatch(self._key, self._session, x, topk_ids, topk_weights, options)
         with profiler_range("ep.dispatch"):
             call = DispatchCall(self._session, x, topk_ids, topk_weights, None, **options)
             call.send(split=False)
             return call.receive()
 
+    @breaks_graph
     def start_dispatch(
         self,
         x: Tensor,
@@ -134,11 +142,16 @@ class Buffer:
 
     def combine(self, y: Tensor, handle: Handle, **options: Any) -> Tensor:
         """Bring the experts' rows back, and sum them for each token. Options: weighted, bias."""
+        if torch.compiler.is_dynamo_compiling():
+            from ep.backends.native.interop import traced
+
+            return traced.combine(self._key, self._session, y, handle, options)
         with profiler_range("ep.combine"):
             call = CombineCall(self._session, y, handle, None, **options)
             call.send(split=False)
             return call.receive()
 
+    @breaks_graph
     def start_combine(
         self, y: Tensor, handle: Handle, *, stream: torch.cuda.Stream | None = None, **options: Any
     ) -> Pending[Tensor]:
@@ -147,6 +160,7 @@ class Buffer:
             call = CombineCall(self._session, y, handle, stream, **options)
             return self._session.start(call, stream)
 
+    @breaks_graph
     def combine_buffer(self, handle: Handle) -> Tensor:
         """A tensor shaped like `y` that combine reads in place. All handles share it, until the next combine ends."""
         endpoint = self._session.exchange.endpoint
@@ -156,14 +170,17 @@ class Buffer:
         rows = endpoint.view(endpoint.geometry.combine_area, self.config.dtype, handle.rows, self.config.hidden)
         return rows.view(self._session.output_shape(handle)).data if self._session.batch_rows else rows
 
+    @breaks_graph
     def set_active_ranks(self, mask: Tensor | Sequence[bool]) -> None:
         """Leave out of later calls the ranks whose entry is False. It waits for this rank's calls so far."""
         self._session.set_active_ranks(mask)
 
+    @breaks_graph
     def check(self) -> None:
         """Wait for this rank's calls so far, and raise anything that their kernels have flagged."""
         self._session.check()
 
+    @breaks_graph
     def age_counters(self, round_trips: int) -> None:
         """For tests. Collective: go on as if so old that the signal counts pass 2**32 after `round_trips` more."""
         if type(round_trips) is not int or not 0 < round_trips < 2**31:
@@ -188,6 +205,7 @@ class Buffer:
             return replace(wire, scale_up="slot")
         return wire
 
+    @breaks_graph
     def close(self) -> None:
         """Free everything, without waiting for peers. Borrowed results keep their memory until they are dropped."""
         self._session.close()

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ep.backends.native.gradients import track_combine, track_dispatch
+from ep.backends.native.gradients import new_grad_sink, track_combine, track_dispatch
 from ep.backends.native.handle import Handle
 from ep.backends.native.interop.casts import autocast_rows, float32_weights
-from ep.backends.native.optional.batches import in_batches, mark_dead_rows
+from ep.backends.native.optional.batches import in_batches
 from ep.backends.native.optional.payloads import pack_payloads, unpack_payloads
 from ep.backends.native.session import Session, dense_rows
 from ep.backends.native.transfer import CombineInputs, DispatchInputs, Transfer
@@ -40,6 +40,7 @@ class DispatchCall:
         payloads: Sequence[torch.Tensor] | None = None,
         handle: Handle | None = None,
         running_counts: torch.Tensor | None = None,
+        grad_sink: bool = False,
         **unknown: Any,
     ) -> None:
         session.require_open()
@@ -49,6 +50,7 @@ class DispatchCall:
         self._payloads = payloads
         self._handle = handle
         self._running_counts = running_counts
+        self._grad_sink = grad_sink
         if isinstance(handle, Handle):
             self._exact = handle.exact
         else:
@@ -68,8 +70,16 @@ class DispatchCall:
         session = self._session
         config, device = session.config, session.device
         tokens = check_rows(config, device, self._x, self._scales)
-        if self._x.requires_grad and config.quantisation and torch.is_grad_enabled():
-            raise UnsupportedError("FP8 rows carry no gradient: dispatch x.detach(), or use fp8=False")
+        if self._grad_sink:
+            if not config.quantisation or self._scales is not None:
+                raise InputError(
+                    "grad_sink=True is for a dispatch that quantises: it needs a row format, and no scales="
+                )
+        elif self._x.requires_grad and config.quantisation and torch.is_grad_enabled():
+            raise UnsupportedError(
+                "FP8 rows carry no gradient: pass grad_sink=True and send it to the result's grad_sink,"
+                " or dispatch x.detach()"
+            )
         if self._payloads is not None or config.payload_bytes:
             self._payloads = check_payloads(config, device, tokens, [] if self._payloads is None else self._payloads)
             if self._payloads and not config.payload_bytes:
@@ -89,8 +99,8 @@ class DispatchCall:
         if len(self._ids) != tokens:
             raise InputError(f"x has {tokens} tokens, but the handle's dispatch had {len(self._ids)}")
 
-    def send(self, *, split: bool) -> None:
-        """With `split`, the wait for the peers' rows is left to `receive`."""
+    def send(self, *, split: bool, owned: bool = False) -> None:
+        """With `split`, the wait for the peers' rows is left to `receive`. With `owned`, nothing is borrowed."""
         session = self._session
         exchange = session.exchange
         weights = self._weights.detach() if self._weights.requires_grad else self._weights
@@ -103,7 +113,7 @@ class DispatchCall:
             exact=self._exact,
             earlier=self._handle,
             # The backward pass comes after a borrowed result's end, so under autograd results are owned.
-            borrow=session.config.borrow and not self._tracked,
+            borrow=session.config.borrow and not (self._tracked or owned),
         )
         if session.placement and self._handle is None and session.placement.moves_experts:
             inputs.ids = session.guard(session.placement.physical_ids, inputs.ids)
@@ -112,6 +122,10 @@ class DispatchCall:
         self._transfer = session.guard(exchange.send_dispatch, inputs, split)
 
     def receive(self) -> Dispatched:
+        return self.as_configured(self.receive_matrix())
+
+    def receive_matrix(self) -> Dispatched:
+        """The result as one matrix of rows, with its ids and weights, whatever the layout."""
         session = self._session
         got = session.guard(self._transfer.receive)
         if self._exact:
@@ -126,15 +140,19 @@ class DispatchCall:
             got.payloads = unpack_payloads(got.payloads[0], self._payloads)
         if self._running_counts is not None and got.expert_counts is not None:
             self._running_counts.add_(got.expert_counts)
+        if self._grad_sink:
+            got.grad_sink = new_grad_sink(self._x, got.rows.shape[:1])
         if self._tracked:
-            if session.batch_rows:
-                mark_dead_rows(got, session.batch_rows)
             got = track_dispatch(session, got, self._x, self._given_weights)
+        del self._transfer  # it holds the buffer's memory, which close() must be able to free
+        return got
+
+    def as_configured(self, got: Dispatched) -> Dispatched:
+        session = self._session
         if session.batch_rows:
             got = in_batches(got, session.batch_rows)
         if got.scales is not None and session.config.scale_layout == "column":
-            got.scales = _column_major(got.scales)
-        del self._transfer  # it holds the buffer's memory, which close() must be able to free
+            got.scales = column_major(got.scales)
         return got
 
 
@@ -230,7 +248,7 @@ def _packed(scales: torch.Tensor) -> torch.Tensor:
     return scales.contiguous().view(-1).view(scales.shape)
 
 
-def _column_major(scales: torch.Tensor) -> torch.Tensor:
+def column_major(scales: torch.Tensor) -> torch.Tensor:
     """Each column contiguous and starting on 16 bytes, as grouped GEMMs load them."""
     *batches, rows, columns = scales.shape
     padded_rows = round_up(rows, 16 // scales.itemsize)

@@ -105,7 +105,7 @@ class Endpoint:
             self.memory.own[: HEAD_BYTES.value].view(torch.int64)[BATCH_ROWS.value].fill_(geometry.batch_rows)
         self.spin_permit = SpinPermit(group, self.machine, has_peers=node_size > 1)
         self.id = object()
-        self.mask: object = None  # changes whenever the active ranks do
+        self.mask = 0  # counts the changes of the active ranks
         self.dispatches = 0
         self.held_experts = len(config.experts_on(group.size).held_by(group.rank))
         self.local_experts = len(self.config.experts_on(group.size).held_by(group.rank))  # with a map's spare ones

@@ -60,6 +60,7 @@ class Crossing:
     box_rows: torch.Tensor  # [tokens, nodes]: the token's row in the box that was sent, or -1
     sent: Pieces
     received: Pieces
+    piece_rows: torch.Tensor | None  # on the host, what an exact call's `sent` and `received` were made from
 
 
 class TrackedWeights(NamedTuple):
@@ -67,6 +68,17 @@ class TrackedWeights(NamedTuple):
 
     given: torch.Tensor
     received: torch.Tensor
+
+
+def record_words(tokens: int, top_k: int, local_experts: int) -> int:
+    """The length of a handle's records: three planes of routes, and then the summary."""
+    return 3 * tokens * top_k + 2 * local_experts + 2
+
+
+def summary_views(records: torch.Tensor, local_experts: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The row count, the expert counts and the expert offsets, at the end of a handle's records."""
+    offsets_start = -1 - local_experts
+    return records[-1], records[offsets_start - local_experts : offsets_start], records[offsets_start:]
 
 
 @dataclass(kw_only=True, eq=False)
@@ -77,7 +89,7 @@ class Handle:
     top_k: int
     records: torch.Tensor = field(repr=False)  # int32: the plan's routes, then its summary
     exact: bool = False
-    mask: object = field(default=None, repr=False)  # stands for the ranks that were active
+    mask: int = 0  # changes of the active ranks before its dispatch
     rows: int = 0
     borrowed: bool = False
     links: torch.Tensor | None = field(default=None, repr=False)  # an owned result's; else they stay where they landed

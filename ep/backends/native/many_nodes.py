@@ -55,10 +55,10 @@ class ManyNodes:
         token_pieces = np.arange(config.max_tokens) // self.staging.piece_tokens
         self._token_pieces = torch.from_numpy(token_pieces).to(group.device)
         # Without a host sync, every other node gets `max_tokens` rows. A capture could not copy the starts to the GPU.
-        self._padded = self._pieces(np.tile(np.bincount(token_pieces), (self.nodes, 1)))
-        self._padded.starts(group.device)
+        self.padded = self.pieces(np.tile(np.bincount(token_pieces), (self.nodes, 1)))
+        self.padded.starts(group.device)
 
-    def _pieces(self, rows: np.ndarray) -> Pieces:
+    def pieces(self, rows: np.ndarray) -> Pieces:
         """The pieces for so many [nodes, pieces] rows. None of this node's cross the network."""
         rows[self.node] = 0
         return Pieces(np.ascontiguousarray(rows.T), self.staging.in_flight)
@@ -116,16 +116,19 @@ class ManyNodes:
 
     def _plan_crossing(self, inputs: DispatchInputs, routing: _Routing) -> Crossing:
         order = routing.order
+        piece_rows = None
         if not inputs.exact:
-            sent = received = self._padded
+            sent = received = self.padded
         elif inputs.earlier is not None:
             assert inputs.earlier.crossing is not None
             sent, received = inputs.earlier.crossing.sent, inputs.earlier.crossing.received
+            piece_rows = inputs.earlier.crossing.piece_rows
         else:
             counts = torch.stack([self._by_piece(order.T >= 0), self._by_piece((routing.ids >= 0).any(2))]).sum(3)
             self.lanes.synchronize("dispatch (routing)")  # bounded, unlike the wait in the copy to the host
-            sent_rows, received_rows = counts.cpu().numpy()
-            sent, received = self._pieces(sent_rows), self._pieces(received_rows)
+            piece_rows = counts.cpu()
+            sent_rows, received_rows = piece_rows.numpy()
+            sent, received = self.pieces(sent_rows), self.pieces(received_rows)
         starts = sent.starts(order.device)[self._token_pieces[: len(order)]]
         return Crossing(
             box_rows=torch.where(order >= 0, starts + order, -1),
@@ -133,6 +136,7 @@ class ManyNodes:
             weights=inputs.weights.clone(),
             sent=sent,
             received=received,
+            piece_rows=piece_rows,
         )
 
     def _plan_rows(self, inputs: DispatchInputs, routing: _Routing) -> tuple[Handle, Plan, int | None]:

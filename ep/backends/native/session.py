@@ -10,6 +10,7 @@ import triton
 
 from ep.backends.native.formats import row_kind
 from ep.backends.native.handle import Handle
+from ep.backends.native.interop.compiling import breaks_graph
 from ep.backends.native.interop.ranges import profiler_range
 from ep.backends.native.many_nodes import ManyNodes
 from ep.backends.native.one_node import OneNode
@@ -42,6 +43,7 @@ class Pending(Generic[Result]):
         self.event = event
         self._unfinished: tuple[Session, Transfer[Result]] | None = session, call
 
+    @breaks_graph
     def wait(self) -> Result:
         """The result, ready for work on the current stream. On a GPU this does not block the host."""
         if self._unfinished is not None:
@@ -93,6 +95,10 @@ class Session:
             raise StateError("the buffer is closed")
         return self._exchange
 
+    @property
+    def is_closed(self) -> bool:
+        return self._exchange is None
+
     def require_open(self) -> None:
         if self._exchange is None:
             raise StateError("the buffer is closed")
@@ -112,7 +118,7 @@ class Session:
         return handle.rows, self.config.hidden
 
     def _check_mask(self, handle: Handle) -> None:
-        if handle.mask is not self.exchange.endpoint.mask:
+        if handle.mask != self.exchange.endpoint.mask:
             raise StateError("the handle is from a dispatch under another mask of active ranks")
 
     def set_active_ranks(self, mask: object) -> None:

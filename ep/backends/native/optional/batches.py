@@ -22,5 +22,6 @@ def in_batches(got: Dispatched, batch_rows: int) -> Dispatched:
         scales=None if got.scales is None else got.scales.unflatten(0, shape),
         payloads=[payload.unflatten(0, shape) for payload in got.payloads],
         expert_counts=got.expert_counts,
+        grad_sink=None if got.grad_sink is None else got.grad_sink.unflatten(0, shape),
         handle=got.handle,
     )

@@ -65,7 +65,7 @@ class Placement:
         members = serving or (rank,)
         self._table = self._table_for(serving)
         if serving != self._serving:
-            endpoint.mask = object()
+            endpoint.mask += 1
         if members != self._members:
             endpoint.set_members(members)
             count = (len(self._everyone) - len(members)) * COUNTS_PER_MASKED_RANK
