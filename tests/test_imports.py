@@ -38,6 +38,7 @@ LAYERS = [
     "ep.checks.catalog",
     "ep.checks.pressure",
     "ep.checks.on_rank",
+    "ep.checks.races",
     "ep.checks",
     "ep.analysis",
     "ep.runner",

@@ -34,6 +34,9 @@ SCRIPTS = (
 # The case's ranks are the world, or else the odd ranks of one twice as large, whose even ranks work too or stay idle.
 WORLDS = ("whole", "two-groups", "half-idle")
 
+# Whether the race checker runs the case, and if so whether each rank has a pretend GPU to itself.
+RACES = ("off", "own-gpu", "shared-gpu")
+
 _BAD_DISPATCH_TENSORS = ("x-shape", "x-dtype", "x-device", "ids-shape", "ids-dtype", "weights-shape")
 _BAD_COMBINE_TENSORS = ("y-shape", "y-rows", "y-dtype")
 BAD_TENSORS = (*_BAD_DISPATCH_TENSORS, *_BAD_COMBINE_TENSORS)
@@ -143,10 +146,15 @@ class Case:
     deterministic: bool = False  # under torch.use_deterministic_algorithms, which also fills new memory
     reference: bool = False  # the reference all-to-all runs the rounds too, and the results are compared
     world: str = "whole"  # one of WORLDS
+    races: str = "off"  # one of RACES
 
     def __post_init__(self) -> None:
         if self.world not in WORLDS:
             raise InputError(f"world must be one of {', '.join(WORLDS)}, not {self.world!r}")
+        if self.races not in RACES:
+            raise InputError(f"races must be one of {', '.join(RACES)}, not {self.races!r}")
+        if self.races != "off" and (self.script != "rounds" or self.world != "whole"):
+            raise InputError("the race checker runs only plain rounds, on the whole world")
         if self.script not in SCRIPTS:
             raise InputError(f"script must be one of {', '.join(SCRIPTS)}, not {self.script!r}")
         if not self.rounds or not self.ranks or any(len(round_.tokens) != self.ranks for round_ in self.rounds):
@@ -271,6 +279,7 @@ class _StoredCase:
     deterministic: bool = False
     reference: bool = False
     world: str = "whole"
+    races: str = "off"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -119,6 +119,11 @@ class CaseLoop:
                 break
         if outcome.cases == 0:
             self._start_up_s = time.monotonic() - asked_at - result.time_s
+        if result.unjudged:
+            outcome.unjudged = result.unjudged
+            if result.ends_check:
+                raise _Stop
+            return
         self._count(case, expected, edges, result)
         if result.failure:
             raise _Stop(FailedCase(case, result.failure))
@@ -137,7 +142,7 @@ class CaseLoop:
         wants_result = not self._check.tests_refusals and expected.owed != "refusal"
         if result.refusal and wants_result:
             outcome.untested += 1
-        if result.failure:
+        if result.failure or case.races != "off":  # whose stand-ins for a GPU reach none of its edges
             return
 
         if not result.refusal:

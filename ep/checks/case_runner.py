@@ -10,6 +10,7 @@ from ep.checks.case import Case
 from ep.checks.expectation import Expectation, Target, expectation
 from ep.checks.on_rank.scripts import RankResult, find_gpus, run_case
 from ep.checks.on_rank.verifier import WrongResult
+from ep.checks.races.judge import RaceJudge
 from ep.contract.errors import PeerError, Status, UnavailableError
 from ep.contract.limits import Limits
 from ep.contract.printable import storable
@@ -22,12 +23,13 @@ from ep.verify.round_trip import topology_of
 _TIMEOUT_S = {"cpu": 20.0, "gpu": 60.0}
 _USUAL_CPU_RANKS, _USUAL_CPU_TOKENS = 4, 2000  # a larger case gets a longer timeout
 _FIRST_GPU_CASE_FACTOR = 5  # some libraries build themselves on first use
+_RECORDING_FACTOR = 3  # under the race checker, whose ranks take turns
 _MARGIN_S = 3.0  # a backend's own timeout says more than ours, so it goes first
 
 
 @dataclass(frozen=True)
 class CaseFailure:
-    kind: Literal["wrong", "exception", "crash", "hang"]
+    kind: Literal["wrong", "exception", "crash", "hang", "race"]
     message: str
     detail: str = ""
     raised: str = ""  # if a rank raised: the error's type and message, without the rank and the phase
@@ -40,6 +42,8 @@ class CaseResult:
     failure: CaseFailure | None = None
     refusal: str | None = None
     time_s: float = 0.0
+    unjudged: str | None = None  # why the race checker can say nothing of the case
+    ends_check: bool = False  # it could say no more of the check's other cases
 
 
 def hang_timeout_s(settings: Settings, limits: Limits) -> float:
@@ -72,6 +76,7 @@ class CaseRunner:
         self.timeout_s = hang_timeout_s(settings, limits)
         self._next_timeout_factor = 1 if on_cpu or settings.timeout else _FIRST_GPU_CASE_FACTOR
         self._in_sub_groups = False
+        self.race_judge = RaceJudge(settings.backend, limits, ranks)
 
     def expectation(self, case: Case) -> Expectation:
         ranks = case.world_ranks
@@ -94,6 +99,8 @@ class CaseRunner:
             self.ranks.stop()  # a library may rightly serve only one group in the life of a process
         self.ranks.resize(case.world_ranks)
         self.ranks.start()
+        if case.races != "off":
+            return self._judge_races(case, expected, limit_s * _RECORDING_FACTOR)
         began = time.monotonic()
         try:
             results = self.ranks.run(
@@ -121,6 +128,31 @@ class CaseRunner:
             failure=CaseFailure("wrong", storable(problem), identifies_row=identifies_row) if problem else None,
             refusal=refusals[0] if refusals else None,
             time_s=time_s,
+        )
+
+    def _judge_races(self, case: Case, expected: Expectation, limit_s: float) -> CaseResult:
+        began = time.monotonic()
+        verdict = self.race_judge.judge(case, limit_s)
+        result = CaseResult(time_s=time.monotonic() - began)
+        if verdict.report:
+            return replace(result, failure=CaseFailure("race", storable(verdict.report)))
+        if verdict.unjudged:
+            return replace(result, unjudged=verdict.unjudged, ends_check=True)
+        if verdict.error is None:
+            wrong = _first_wrong_result(list(verdict.results))
+            return replace(result, failure=CaseFailure("wrong", storable(wrong.message)) if wrong else None)
+        # An error counts only if it is not the checker's own doing. Without the checker, a CPU has no side streams.
+        rounds = [replace(round_, call="split") if round_.call == "stream" else round_ for round_ in case.rounds]
+        unrecorded = self.judge(replace(case, races="off", rounds=tuple(rounds)))
+        if unrecorded.failure:
+            return unrecorded
+        if rounds != list(case.rounds):
+            without_streams = self.judge(replace(case, rounds=tuple(rounds)))
+            if without_streams.failure or without_streams.unjudged:
+                return without_streams
+            return replace(result, unjudged=f"a call on a side stream cannot run on a CPU: {verdict.error}")
+        return replace(
+            result, unjudged=f"the backend cannot run under the race checker: {verdict.error}", ends_check=True
         )
 
     def _slowness(self, case: Case) -> float:

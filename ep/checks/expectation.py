@@ -112,8 +112,11 @@ def _why_it_cannot_run(case: Case, target: Target) -> str | None:
     config, limits = case.config, target.limits.for_ranks(case.ranks)
     if case.ranks == 1 and case.script in _SCRIPTS_WITH_PEERS:
         return "it needs two ranks"
+    if case.races != "off" and (target.placement != "cpu" or target.hosts > 1):
+        return "the race checker needs the cpu placement, on one host"
+    gpu_calls = ("stream", "graph") if case.races == "off" else ("graph",)  # the race checker stands in for streams
     for round_ in case.rounds:
-        if (round_.call in ("stream", "graph") or round_.pressure != "none") and target.placement == "cpu":
+        if (round_.call in gpu_calls or round_.pressure != "none") and target.placement == "cpu":
             return "it needs a GPU"
         if round_.pressure == "collective" and target.placement == "streams":
             return "ranks that are streams have no process group"

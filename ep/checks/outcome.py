@@ -20,6 +20,7 @@ class CheckResult:
     detail: str = ""  # a traceback or a stack
     cause: str = ""  # the failure without its case; reports show the checks that share one together
     failure_kind: str = ""  # of a failed case: wrong, exception, crash or hang
+    unjudged: str = ""  # why the race checker could not judge some case; the check then cannot pass
     case_file: Path | None = None
     cases: int = 0
     refused: int = 0  # of those cases
@@ -36,7 +37,7 @@ class CheckResult:
 
     def to_json(self) -> dict[str, Any]:
         case_file = str(self.case_file) if self.case_file else None
-        stored = {name: value for name, value in asdict(self).items() if name != "cause"}
+        stored = {name: value for name, value in asdict(self).items() if name not in ("cause", "unjudged")}
         return stored | {"edges": dict(self.edges), "case_file": case_file}
 
 

@@ -52,6 +52,8 @@ class Minimiser:
         self._identifies_row = failure.identifies_row
 
     def minimise(self) -> Reproducer:
+        if self._case.races != "off":  # its schedule is seeded, and its report names the lines
+            return Reproducer(case=self._case, failure=self._failure)
         found = self._repeat(self._case, _RUNS_BEFORE_SHRINKING)
         if found.is_flaky or self._case.script not in ("rounds", "gradients") or self._expected.owed != "right":
             return found
@@ -142,7 +144,8 @@ def record_failure(outcome: CheckResult, reproducer: Reproducer, settings: Setti
         message="\n".join(lines),
         attempts=_REPLAYS_OF_FLAKY if reproducer.is_flaky else 1,
     )
-    lines += ["Smallest case:", *(f"  {line}" for line in str(reproducer.case).splitlines())]
+    heading = "Smallest case:" if reproducer.case.races == "off" else "Case:"
+    lines += [heading, *(f"  {line}" for line in str(reproducer.case).splitlines())]
     file_name = re.sub(r"[^\w.-]+", "-", outcome.name)
     path = settings.out / "cases" / f"{file_name}.json"
     try:

@@ -72,6 +72,8 @@ class Checker:
         elif designer.unmet:
             outcome.state, outcome.message = "failed", designer.unmet
             _excuse_if_known(outcome, designer.unmet, listed)
+        elif outcome.unjudged:
+            outcome.state, outcome.message = "skipped", outcome.unjudged
         elif outcome.cases == outcome.untested:
             outcome.state = "skipped"
             outcome.message = "; ".join(outcome.notes[:3]) or "it has no case for this backend"

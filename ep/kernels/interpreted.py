@@ -10,9 +10,16 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 
-def interpret(kernel: Any, blocks: int, args: Iterable[Any], kinds: Iterable[Any], constants: Iterable[Any]) -> None:
+def interpret(
+    kernel: Any,
+    blocks: int,
+    args: Iterable[Any],
+    kinds: Iterable[Any],
+    constants: Iterable[Any],
+    options: dict[str, Any],
+) -> None:
     with np.errstate(all="ignore"), _without_repeated_work(), _with_boolean_masks():  # NaN and infinity are data
-        kernel[(blocks,)](*map(_argument, args, kinds), *constants)
+        kernel[(blocks,)](*map(_argument, args, kinds), *constants, **options)
 
 
 def _argument(value: Any, kind: Any) -> Any:

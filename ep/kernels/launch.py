@@ -15,12 +15,24 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from ep.interpreter.device import pretend_gpu
 from ep.kernels.interpreted import interpret
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 Int32s: Any = tl.pointer_type(tl.int32)
 Int64s: Any = tl.pointer_type(tl.int64)
+
+
+def interpreted_as(stand_in: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Have the interpreter run a quick stand-in for a function in PTX. A race check still runs the PTX itself."""
+
+    def decorate(function: Any) -> Any:
+        if not INTERPRETED:
+            return function
+        return lambda *args: function(*args) if pretend_gpu() else stand_in(*args)
+
+    return decorate
 
 
 @cache
@@ -74,9 +86,8 @@ class Variant:
     def bind(self, blocks: int, *args: Any) -> Launch:
         """Load the kernel, which can sync the device, and return a call that only launches it."""
         if INTERPRETED:
-            return partial(
-                interpret, self.kernel, blocks, args, _parameters(self.kernel).values(), self._constant_values
-            )
+            kinds = _parameters(self.kernel).values()
+            return partial(interpret, self.kernel, blocks, args, kinds, self._constant_values, self.options)
         return partial(self._launch, self._loaded or self._load(), blocks, args)
 
     def _launch(self, loaded: _Loaded, blocks: int, args: tuple[Any, ...]) -> None:

@@ -21,7 +21,7 @@ import triton
 import triton.language as tl
 
 from ep.kernels.flags import any_thread, each_thread, load_acquire, store_relaxed, store_release
-from ep.kernels.launch import INTERPRETED, Int64s
+from ep.kernels.launch import Int64s, interpreted_as
 from ep.kernels.rows import prefetch_bytes
 
 MAX_RANKS = tl.constexpr(128)  # in one node
@@ -76,20 +76,18 @@ class PhaseFlags(NamedTuple):
     then_wait: tl.int32  # wait for every rank's signal
 
 
-if INTERPRETED:
+def _host_clock_ns(since_ns: tl.tensor) -> tl.tensor:
+    """It sleeps, longer as the wait grows, since ranks can outnumber cores."""
+    since = int(since_ns.handle.data.item())
+    if since:
+        time.sleep(min((time.monotonic_ns() - since) / 8e9, 0.02))
+    return tl.full((), time.monotonic_ns(), tl.int64)
 
-    def clock_ns(since_ns: tl.tensor) -> tl.tensor:
-        """The host's clock. It sleeps, longer as the wait grows, since ranks can outnumber cores."""
-        since = int(since_ns.handle.data.item())
-        if since:
-            time.sleep(min((time.monotonic_ns() - since) / 8e9, 0.02))
-        return tl.full((), time.monotonic_ns(), tl.int64)
 
-else:
-
-    @triton.jit
-    def clock_ns(since_ns: tl.tensor) -> tl.tensor:
-        return tl.extra.cuda.globaltimer()
+@interpreted_as(_host_clock_ns)
+@triton.jit
+def clock_ns(since_ns: tl.tensor) -> tl.tensor:
+    return tl.extra.cuda.globaltimer()
 
 
 @triton.constexpr_function

@@ -89,7 +89,7 @@ def test_the_pr_tier_reaches_every_edge_that_its_machine_can(seed, placement, ra
         try:
             # With no time at all, a check that has a share of the budget still plays its first case.
             for case in check.cases(designer) if check.cases else ():
-                if expectation(case, target).owed != "nothing":
+                if expectation(case, target).owed != "nothing" and case.races == "off":
                     reached |= edges_of(case, target.nodes(case.config, case.ranks))
                 if check.share:
                     break

@@ -21,6 +21,7 @@ from ep.backends.native.transfer import CombineInputs, DispatchInputs
 from ep.contract.config import Config
 from ep.contract.dispatched import Dispatched
 from ep.contract.group import Group
+from ep.interpreter.device import pretend_gpu
 from ep.kernels.combine import GatherFlags, Offer
 from ep.kernels.direct import DIRECT_MAX_TOKENS
 from ep.kernels.dispatch import ScatterFlags
@@ -75,6 +76,8 @@ def token_range(rows: torch.Tensor, extra: torch.Tensor | None, grid: Grid, *, f
 
 
 def describe_machine(group: Group, config: Config) -> Machine:
+    if pretend := pretend_gpu():
+        return Machine.of(pretend, sharers=pretend.sharers, num_sms=config.num_sms)
     if group.device.type == "cpu":
         return Machine(sms=None, num_sms=config.num_sms)
     gpu = torch.cuda.get_device_properties(group.device)

@@ -49,7 +49,7 @@ def _numbered_densely(by_rank: Experts) -> Experts:
     return [[used.index(expert) for expert in held] for held in by_rank]
 
 
-def _mapped(experts: Experts) -> Fields:
+def mapped(experts: Experts) -> Fields:
     """The config fields for this map."""
     return {"num_experts": len({expert for held in experts for expert in held}), "expert_map": experts}
 
@@ -64,24 +64,24 @@ def _hard_rounds(designer: Designer, config: Config) -> list[Fields]:
     ]
 
 
-def _with_options(designer: Designer, mapped: Fields) -> Iterator[Config]:
+def _with_options(designer: Designer, fields: Fields) -> Iterator[Config]:
     """The map together with each option that the backend declares and that has a code path of its own."""
     limits = designer.limits
     if limits.expert_alignment:
-        yield from designer.configs(mapped | {"expert_alignment": 4})
+        yield from designer.configs(fields | {"expert_alignment": 4})
     for row_format in limits.row_formats:
-        yield from designer.configs(mapped | row_format.config_fields | {"hidden": limits.nearest_hidden(256)})
+        yield from designer.configs(fields | row_format.config_fields | {"hidden": limits.nearest_hidden(256)})
     if limits.multi_node and designer.ranks > 1 and designer.target.hosts == 1:
-        yield from designer.configs(mapped | {"ranks_per_node": designer.pretend_node_size()})
+        yield from designer.configs(fields | {"ranks_per_node": designer.pretend_node_size()})
 
 
 def _map_cases(designer: Designer, maps: Sequence[Experts]) -> Iterator[Case]:
-    configs = list(designer.configs(*map(_mapped, maps)))
+    configs = list(designer.configs(*map(mapped, maps)))
     for config in configs:
         yield designer.case(*_hard_rounds(designer, config), config=config)
     if designer.tier == "smoke":
         return
-    for config in _with_options(designer, _mapped(maps[0])):
+    for config in _with_options(designer, mapped(maps[0])):
         yield designer.case(*_hard_rounds(designer, config)[:2], config=config)
     if configs and designer.limits.autograd:
         yield designer.case(config=configs[0], script="gradients")
@@ -129,9 +129,9 @@ def _mask_configs(designer: Designer) -> Iterator[Config]:
     """Plain blocks, and the richest kind of map that the backend declares."""
     yield from designer.configs({})
     if designer.limits.replicas:
-        yield from designer.configs(_mapped(with_replicas(designer.ranks, designer.seed)))
+        yield from designer.configs(mapped(with_replicas(designer.ranks, designer.seed)))
     elif designer.limits.expert_maps:
-        yield from designer.configs(_mapped(round_robin(designer.ranks)))
+        yield from designer.configs(mapped(round_robin(designer.ranks)))
 
 
 def _one_more_each_time(order: Sequence[int], ranks: int) -> list[Sequence[int]]:

@@ -17,6 +17,7 @@ from ep.checks.catalog.maps_and_masks import EXPERT_MAPS, RANK_MASKS
 from ep.checks.catalog.named import EDGES
 from ep.checks.catalog.own_workloads import workload_checks
 from ep.checks.catalog.production import FULL_SIZE, LARGE_OFFSETS, recorded_routing
+from ep.checks.catalog.races.sequences import RACES
 from ep.checks.catalog.real_jobs.large_numbers import FORWARDED, LARGE_NUMBERS, LARGE_NUMBERS_BETWEEN_NODES
 from ep.checks.catalog.real_jobs.promises import OLD_COUNTERS, SAME_BITS
 from ep.checks.catalog.real_jobs.sub_groups import SUB_GROUPS
@@ -65,6 +66,7 @@ def every_check(settings: Settings) -> list[Check]:
         *RECOMPUTATION,  # on the fresh ranks that follow sub-groups, where a set-up for the whole process is still due
         *SAME_BITS,
         *OTHER_RANKS,
+        *RACES,
         *LARGE_OFFSETS,
     ]
 

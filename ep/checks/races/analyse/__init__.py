@@ -1,0 +1,1 @@
+"""Replay the ranks' traces under the PTX memory model, and explain the accesses that it leaves unordered."""
