@@ -26,7 +26,10 @@ from ep.contract.wire import Direction, Wire
 FUNCTIONS = Api("flashinfer.comm", "moe_a2a_active_rank_mask", versions="0.6.17 to 0.7.2")
 ONE_SIDED = Api("flashinfer.moe_ep", "NVLinkOneSidedAlltoAll.active_rank_mask", versions="0.7.4 to 0.7.8")
 FLASHINFER = Library(
-    name="FlashInfer", apis=(FUNCTIONS, ONE_SIDED), install="pip install flashinfer-python", least_capability=9
+    name="FlashInfer",
+    apis=(FUNCTIONS, ONE_SIDED),
+    install="pip install 'flashinfer-python>=0.6.17'",
+    least_capability=9,
 )
 TOP_KS = (1, 2, 4, 6, 8, 10, 12, 14, 16, 18, 22)
 _CROWDED = "more tokens on all ranks than SMs on the GPU they share, because every block of its combine spins"
