@@ -27,6 +27,11 @@ BUILT_IN = {
     "flashinfer": "ep.backends.libraries.flashinfer:FlashInfer",
     "nccl-ep": "ep.backends.libraries.nccl_ep:NcclEP",
     "nccl-ep-latency": "ep.backends.libraries.nccl_ep:NcclEPLatency",
+    "megatron": "ep.backends.libraries.megatron:Megatron",
+    "megatron-allgather": "ep.backends.libraries.megatron:MegatronAllGather",
+    "megatron-dropping": "ep.backends.libraries.megatron:MegatronDropping",
+    "torchtitan": "ep.backends.libraries.torchtitan:TorchTitan",
+    "transformers": "ep.backends.libraries.transformers:Transformers",
 }
 _FORMS = "package.module:Class or path/to/file.py:Class"
 _loading = threading.RLock()  # stream ranks are threads, and must not see a half-run file
