@@ -127,3 +127,23 @@ def test_token_counts_may_change_and_differ_between_ranks(ranks):
 def test_with_inductor(ranks, form):
     layer, changes, graphs = FORMS[form]
     ranks.run(compare, layer, replace(CONFIG, **changes), graphs, "inductor", [(3, 4), (2, 0)], timeout_s=600)
+
+
+def replay_from_cuda_graphs(group):
+    torch.compiler.reset()
+    compiled = torch.compile(sync_free, mode="reduce-overhead", fullgraph=True, dynamic=False)
+    with ep.Buffer(group, CONFIG) as buffer:
+        for step in range(5):  # the first warms up, the second is captured
+            x, ids, weights = (tensor.roll(step, 0) for tensor in inputs(group, 4))
+            results = []
+            for layer in (sync_free, compiled):
+                out, _ = layer(buffer, x, ids, weights)
+                results.append([out.detach().clone(), *torch.autograd.grad(out, (x, weights), x.detach())])
+            torch.testing.assert_close(*results, rtol=0, atol=0)
+        buffer.check()
+
+
+@pytest.mark.gpu
+def test_with_the_compilers_own_cuda_graphs():
+    with Ranks(2, "processes") as ranks:
+        ranks.run(replay_from_cuda_graphs, timeout_s=600)

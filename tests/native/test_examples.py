@@ -35,3 +35,22 @@ def test_the_decode_loop_replays_a_graph_and_its_trace_shows_dispatch(tmp_path):
     assert json.loads(python("-m", "ep", "trace", tmp_path, "--json"))
     means = dict(re.findall(r"^  (dispatch|combine) +(\S+)", python("-m", "ep", "trace", tmp_path), re.MULTILINE))
     assert float(means["dispatch"]) > 0 and float(means["combine"]) > 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param([], id="eager", marks=pytest.mark.slow),
+        pytest.param(["--compile", "aot_eager"], id="traced", marks=pytest.mark.slow),
+        pytest.param(["--compile"], id="inductor", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_transformers_model_has_the_loss_and_gradients_of_the_unsplit_one(options):
+    pytest.importorskip("transformers")
+    printed = python(*TORCHRUN, "examples/transformers_moe.py", *options)
+    ranks = re.findall(r"loss ([\d.]+), unsplit ([\d.]+), largest gradient error ([\d.]+)", printed)
+    assert len(ranks) == 2, printed
+    for loss, unsplit_loss, gradient_error in ranks:
+        # The two models round to BF16 at different places. A row at the wrong expert moves a gradient by over 20%.
+        assert float(loss) == pytest.approx(float(unsplit_loss), rel=2e-3)
+        assert float(gradient_error) < 0.04
