@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import torch
+import triton
 
 from ep.backends.native.calls import CombineCall, DispatchCall
 from ep.backends.native.endpoint import Endpoint
@@ -98,6 +99,8 @@ class Buffer:
         if (group.device.type == "cpu") != INTERPRETED:
             wanted = "unset TRITON_INTERPRET for a GPU" if INTERPRETED else "set TRITON_INTERPRET=1 for a CPU"
             raise UnavailableError(f"this rank's device is {group.device}: {wanted}, before Triton is imported")
+        if INTERPRETED and isinstance(triton.language.sum, triton.JITFunction):
+            raise UnavailableError("Triton was imported before TRITON_INTERPRET was set: set it before other imports")
         node_size = find_node_size(group, config.ranks_per_node)
         _check_size(group, config, node_size)
         endpoint_type = Fp8CombineEndpoint if config.combine_format else Endpoint
