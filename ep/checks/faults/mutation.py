@@ -17,12 +17,12 @@ from ep.backends.native.kernel_set import KernelSet
 from ep.contract.config import Config
 from ep.contract.errors import UnavailableError
 from ep.contract.group import Group
-from ep.kernels import interpreted, launch
+from ep.kernels import interpreted, launch, replayed
 
 _PACKAGE = kernels.__name__
 _KERNEL_IMPORT = re.compile(rf"^from ({re.escape(_PACKAGE)}\.[\w.]+) import", re.MULTILINE)
 # These launch kernels and define none, so every copy uses the originals.
-_NOT_COPIED = {launch.__name__, interpreted.__name__}
+_NOT_COPIED = {launch.__name__, interpreted.__name__, replayed.__name__}
 _copying = threading.Lock()
 
 
