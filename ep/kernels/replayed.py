@@ -54,10 +54,10 @@ class _Recorder:
         """None for a constant."""
         if isinstance(value, list | tuple) and any(isinstance(item, TensorHandle) for item in value):
             self.is_complete = False
-        if not isinstance(value, TensorHandle) or any(value is constant for constant in self.constants):
+        if value is None or any(value is constant for constant in self.constants):
             return None
         number = next((number for number, known in enumerate(self.values) if value is known), None)
-        self.is_complete &= number is not None
+        self.is_complete &= number is not None or not isinstance(value, TensorHandle)
         return number
 
     def _record(self, name: str, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -70,15 +70,20 @@ class _Recorder:
             return result
         constants = [argument if number is None else None for argument, number in zip(arguments, numbers, strict=True)]
         if name in ("create_splat", "create_broadcast"):
-            self.steps.append(_Step(_spread, [None, result.data.shape, result.dtype], [(0, variables[0][1])]))
+            self.steps.append(
+                _Step(partial(_spread, name, variables[0][0], result.data.shape, result.dtype), constants, variables)
+            )
         else:
             self.steps.append(_Step(name, constants, variables))
         self.values.append(result)
         return result
 
 
-def _spread(handle: TensorHandle, shape: tuple[int, ...], dtype: tl.dtype) -> TensorHandle:
+def _spread(method: str, place: int, shape: tuple[int, ...], dtype: tl.dtype, *arguments: Any) -> Any:
     """The builder's splat and broadcast, which take longer than the operations that they prepare."""
+    handle = arguments[place]
+    if handle.data.ndim > len(shape):  # a scalar that differs between threads, under a race check
+        return getattr(interpreter_semantic.builder, method)(*arguments)
     data = np.empty(shape, handle.data.dtype)
     data[...] = handle.data
     return TensorHandle(data, dtype)
