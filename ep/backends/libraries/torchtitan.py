@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 
 from ep.backends.adapting import OwnHandle, admit, still_open
 from ep.backends.libraries.frameworks import (
@@ -39,6 +40,22 @@ class TorchTitanResult(OwnHandle):
     """Combine takes its result's shape from it."""
 
 
+class _WithUnevenGloo:
+    """`torch.distributed`, for CPU ranks. Gloo's all-to-all of lists takes only equal parts, unlike NCCL's."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(dist, name)
+
+    @staticmethod
+    def all_to_all(outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: dist.ProcessGroup) -> None:
+        sizes = [output.numel() for output in outputs]
+        sent = torch.cat([part.reshape(-1) for part in inputs])
+        received = sent.new_empty(sum(sizes))
+        dist.all_to_all_single(received, sent, sizes, [part.numel() for part in inputs], group=group)
+        for output, part in zip(outputs, received.split(sizes), strict=True):
+            output.copy_(part.view_as(output))
+
+
 class TorchTitan:
     limits: ClassVar[Limits] = replace(
         FRAMEWORK_LIMITS,
@@ -59,6 +76,8 @@ class TorchTitan:
         assert api is not None
         self.library = import_module(api.module)
         self.set_meshes = import_module("torchtitan.distributed.spmd_types").set_spmd_meshes
+        if self.group.device.type == "cpu":
+            import_module("spmd_types").set_dist(_WithUnevenGloo())  # its own hook for another transport
         mesh = mesh_of(self.group)
         self.meshes: dict[str, Any] = {"dense_mesh": mesh, "sparse_mesh": mesh}
         options = self.library.AllToAllTokenDispatcher.Config(num_experts=config.num_experts, top_k=config.top_k)
