@@ -126,10 +126,7 @@ def test_a_new_row_format_is_tried_on_the_backends_that_declare_it_and_on_no_oth
 def test_seeded_faults_cover_every_kind_and_a_third_are_in_the_kernels():
     faults = all_faults()
     assert {fault.kind for fault in faults} == set(KINDS)
-    # These are faults of layouts, formats, maps, masks and limits that the kernels do not have.
-    elsewhere = ("in_batches", "in_formats", "in_routing", "in_narrow_backends")
-    possible = [fault for fault in faults if not fault.backend.partition(":")[0].endswith(elsewhere)]
-    assert len(possible) >= 30 and 3 * sum(fault.in_kernel for fault in possible) >= len(possible)
+    assert len(faults) >= 30 and 3 * sum(fault.in_kernel for fault in faults) >= len(faults)
 
 
 def test_options_override_the_nearest_pyproject_whose_paths_are_its_own(tmp_path):

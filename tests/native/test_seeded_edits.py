@@ -5,10 +5,11 @@ import ast
 import pytest
 
 import ep
-from ep.checks.faults import in_kernels
+from ep.checks.faults import in_feature_kernels, in_kernels
 from ep.checks.faults.mutation import Edit, Mutant, kernel_sources
 
-MUTANTS = [mutant for mutant in Mutant.__subclasses__() if mutant.__module__ == in_kernels.__name__]
+MODULES = (in_kernels.__name__, in_feature_kernels.__name__)
+MUTANTS = [mutant for mutant in Mutant.__subclasses__() if mutant.__module__ in MODULES]
 
 
 def test_every_edit_applies_once_and_changes_the_code_of_one_module():

@@ -59,4 +59,5 @@ def all_faults() -> list[Fault]:
     import_module("ep.checks.faults.in_workloads")
     if find_spec("triton"):
         import_module("ep.checks.faults.in_kernels")
+        import_module("ep.checks.faults.in_feature_kernels")
     return sorted(_FAULTS, key=lambda seeded: seeded.in_kernel)
