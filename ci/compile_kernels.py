@@ -2,8 +2,9 @@
 
     ci/python ci/compile_kernels.py [--all] [--arch 90]...
 
-The variants are those that the backend picks for a grid of configs. By default each architecture gets enough of them
-to hold every pair of values that two of a kernel's constants can take; --all takes every one.
+The variants are those that the backend picks for a grid of configs. The default run has every tile, and every pair of
+values of a kernel's other constants. Each architecture gets every kernel and every such value. --all adds each of the
+remaining variants, for one of the architectures.
 """
 
 import argparse
@@ -139,17 +140,42 @@ class Shape(NamedTuple):
 COMMON_SHAPES = [Shape(), Shape(sharers=8), Shape(nodes=2), Shape(node_size=1)]
 # A wide gate and a rack. They come in one format and hidden size only.
 WIDE_SHAPES = [Shape(experts=512, top_k=10), Shape(node_size=72, experts=576, top_k=10)]
+HIDDEN_SIZES = (7168, 4096, 2048, 2879)
+FEW_SMS = 24
+
+
+def _options() -> Iterator[tuple[list[Shape], tuple[int, ...], dict[str, Any]]]:
+    """Fields of a config, with the shapes and hidden sizes that they come in. The less common, the fewer."""
+    bfloat16, *other_dtypes = DTYPES.values()
+    formats = [row_format.config_fields for row_format in KERNEL_CODES]
+    one_node, with_nodes = [Shape()], [Shape(), Shape(nodes=2)]
+    for layout in ("rank", "expert"):
+        for fields in ({}, formats[0]):
+            yield COMMON_SHAPES, HIDDEN_SIZES, fields | {"layout": layout}
+            yield COMMON_SHAPES, (7168, 2048), fields | {"layout": layout, "num_sms": FEW_SMS}
+        yield WIDE_SHAPES, (2048,), {"layout": layout}
+        for dtype in other_dtypes:
+            yield with_nodes, HIDDEN_SIZES, {"layout": layout, "dtype": dtype}
+    for fields in formats:
+        yield with_nodes, HIDDEN_SIZES, fields
+        yield one_node, (7168,), fields | {"layout": "expert"}
+        yield one_node, (7168,), fields | {"layout": "batched"}
+        for dtype in other_dtypes:
+            yield one_node, (7168,), fields | {"dtype": dtype}
+    yield COMMON_SHAPES, (7168, 2879), {"layout": "batched"}
+    for dtype in (bfloat16, *other_dtypes):
+        yield with_nodes, (7168, 2879), {"combine_format": "fp8", "dtype": dtype}
+    yield one_node, (7168,), {"combine_format": "fp8", "layout": "batched"}
+    for widths in ((4,), (4, 448)):
+        yield with_nodes, (7168,), {"payload_bytes": widths}
+    yield one_node, (7168,), {"expert_map": [range(rank, 256, 8) for rank in range(8)]}
 
 
 def _configs() -> Iterator[tuple[Shape, Config]]:
-    unquantised: dict[str, Any] = {}
-    formats = [unquantised, *(row_format.config_fields for row_format in KERNEL_CODES)]
-    common = itertools.product(COMMON_SHAPES, DTYPES.values(), formats, (7168, 4096, 2048, 2879), (None, 24))
-    wide = itertools.product(WIDE_SHAPES, [DTYPES["bfloat16"]], [unquantised], [2048], [None])
-    for shape, dtype, format_fields, hidden, num_sms in itertools.chain(common, wide):
-        for layout, mode in itertools.product(Buffer.limits.layouts, Buffer.limits.modes):
-            options = format_fields | {"layout": layout, "mode": mode, "dtype": dtype, "num_sms": num_sms}
-            yield shape, Config(num_experts=shape.experts, top_k=shape.top_k, hidden=hidden, max_tokens=4096, **options)
+    for shapes, hidden_sizes, fields in _options():
+        for shape, hidden, mode in itertools.product(shapes, hidden_sizes, Buffer.limits.modes):
+            sizes = {"num_experts": shape.experts, "top_k": shape.top_k, "hidden": hidden, "max_tokens": 4096}
+            yield shape, Config(**sizes | fields | {"mode": mode})
 
 
 @cache
@@ -164,30 +190,58 @@ def variants(arch: int) -> list[Variant]:
     return list(dict.fromkeys(found))
 
 
-def covering(every: list[Variant]) -> list[int]:
-    """Indices of few variants that hold every pair of values of each kernel's constants. A tile is one value."""
+class Job(NamedTuple):
+    arch: int
+    number: int  # among that architecture's variants
 
-    def pairs(variant: Variant) -> set[object]:
-        sizes = {name: value for name, value in variant.constants.items() if type(value) is int and name != "FORMAT"}
-        values = [(name, str(value)) for name, value in variant.constants.items() if name not in sizes]
-        kernel = variant.kernel.fn.__name__
-        tile = (kernel, *variant.options.values(), *sizes.values())
-        return {tile, *((kernel, *pair) for pair in itertools.combinations_with_replacement(values, 2))}
+    @property
+    def variant(self) -> Variant:
+        return variants(self.arch)[self.number]
 
-    # Greedily take the variant with the most pairs that none so far has.
-    uncovered = [pairs(variant) for variant in every]
+
+def _pairs(job: Job) -> set[object]:
+    """Its tile, each pair of its other constants, and its architecture with each of those and with the kernel."""
+    variant = job.variant
+    choices = ("FORMAT", "BY_EXPERT")  # integers that are no sizes
+    sizes = {name: value for name, value in variant.constants.items() if type(value) is int and name not in choices}
+    values = [(name, str(value)) for name, value in variant.constants.items() if name not in sizes]
+    kernel = variant.kernel.fn.__name__
+    tile = (kernel, variant.options["num_warps"], variant.options["maxnreg"], *sizes.values())
+    pairs = itertools.combinations_with_replacement(values, 2)
+    return {tile, *((kernel, *pair) for pair in pairs), *((job.arch, value) for value in (kernel, *values))}
+
+
+def covering(jobs: list[Job]) -> list[Job]:
+    """Few jobs that together have every tile and pair. Greedily, it takes the one with the most that are missing."""
+    uncovered = {job: _pairs(job) for job in jobs}
     chosen = []
-    while any(uncovered):
-        best = max(range(len(uncovered)), key=lambda index: len(uncovered[index]))
+    while uncovered:
+        best = max(uncovered, key=lambda job: len(uncovered[job]))
         chosen.append(best)
         covered = uncovered[best]
-        uncovered = [remaining - covered for remaining in uncovered]
+        uncovered = {job: left for job, pairs in uncovered.items() if (left := pairs - covered)}
     return chosen
 
 
-def check(job: tuple[int, int]) -> list[str]:
-    arch, index = job
-    variant = variants(arch)[index]
+def remaining(jobs: list[Job], chosen: list[Job]) -> list[Job]:
+    """A job for each variant that is not `chosen`. The architectures that have the variant take turns."""
+
+    def name(job: Job) -> str:
+        """Without the constants that depend on the architecture."""
+        variant = job.variant
+        constants = {key: value for key, value in variant.constants.items() if key not in ("PDL", "FP8_UNIT")}
+        return str((variant.kernel.fn.__name__, variant.options["num_warps"], variant.options["maxnreg"], constants))
+
+    by_name: defaultdict[str, list[Job]] = defaultdict(list)
+    for job in jobs:
+        by_name[name(job)].append(job)
+    for job in chosen:
+        by_name.pop(name(job), None)
+    return [same[turn % len(same)] for turn, same in enumerate(by_name.values())]
+
+
+def check(job: Job) -> list[str]:
+    arch, variant = job.arch, job.variant
     name = variant.kernel.fn.__name__
     try:
         compiled = variant.compile(GPUTarget("cuda", arch, 32))
@@ -208,17 +262,15 @@ def main() -> int:
     parser.add_argument("--arch", type=int, action="append", choices=ARCHITECTURES)
     given, began = parser.parse_args(), time.monotonic()
     architectures = given.arch or ARCHITECTURES
-    jobs = [
-        (arch, index)
-        for arch in architectures
-        for index in (range(len(variants(arch))) if given.all else covering(variants(arch)))
-    ]
+    every_job = [Job(arch, number) for arch in architectures for number in range(len(variants(arch)))]
+    jobs = covering(every_job)
+    if given.all:
+        jobs += remaining(every_job, jobs)
     with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
         answers = pool.imap_unordered(check, jobs)
         faults = [fault for _ in jobs for fault in answers.next(TIMEOUT_S)]
     targets = ", ".join(f"sm_{arch}" for arch in architectures)
-    total = sum(len(variants(arch)) for arch in architectures)
-    summary = f"{len(jobs)} of {total} kernels compiled for {targets} in {time.monotonic() - began:.0f} s"
+    summary = f"{len(jobs)} kernels compiled for {targets} in {time.monotonic() - began:.0f} s"
     print(*faults, f"{summary}: {len(faults)} faults", sep="\n")
     return 1 if faults else 0
 

@@ -81,7 +81,8 @@ class Variant:
         """Compile down to machine code for `target` (default: the current GPU)."""
         signature = {name: _signature(kind) for name, kind in _parameters(self.kernel).items()}
         source = ASTSource(self.kernel, signature, self.constants)
-        return triton.compile(source, target=target, options=dict(self.options))
+        # Triton would spend a fifth of its time on overflow checks that only a debug build keeps.
+        return triton.compile(source, target=target, options=self.options | {"sanitize_overflow": False})
 
     def bind(self, blocks: int, *args: Any) -> Launch:
         """Load the kernel, which can sync the device, and return a call that only launches it."""

@@ -108,7 +108,11 @@ class KernelMapsUnusedSlot(Mutant):
 
 @fault("expert-maps", "maps/replicas/expert-latency", "^dispatch")
 class KernelChoosesPastLastReplica(Mutant):
-    edit = Edit("ep_dispatch_choose", r"tl\.maximum\(count, 1\)", "tl.where(count > 1, count + 1, 1)")
+    edit = Edit(
+        "ep_dispatch_choose",
+        r"start \+ turn % tl\.maximum\(count, 1\)",
+        "tl.minimum(start + turn % tl.where(count > 1, count + 1, 1), tl.load(replicas + experts) - 1)",
+    )
 
 
 @fault("rank-masks", "masks/silent/rank-throughput", "^dispatch")
