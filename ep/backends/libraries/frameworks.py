@@ -23,6 +23,10 @@ FRAMEWORK_LIMITS = Limits(
     live_results=None,
     autograd=True,
     multi_node=True,
+    rules=(
+        ("num_qps: torch's process group has no such setting", lambda config, _: config.num_qps is not None),
+        ("num_sms: torch's operators have no such setting", lambda config, _: config.num_sms is not None),
+    ),
 )
 SLOTS_SENT_DIRECTLY = Wire(scale_up="slot", scale_out="slot", forwards=False)
 
