@@ -150,7 +150,9 @@ def pull(
 
 
 class Symmetric:
-    limits = ep.Limits(uneven_experts=False, rank_counts=tuple(range(1, 9)), max_top_k=32, compiles_each_shape=True)
+    limits = ep.Limits(
+        uneven_experts=False, rank_counts=tuple(range(1, 9)), max_top_k=32, live_results=None, compiles_each_shape=True
+    )
 
     def __init__(self, group, config):
         self.limits.require(config, group.size)

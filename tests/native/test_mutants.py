@@ -1,0 +1,99 @@
+"""The mutation command finds the steps of synchronisation, judges each mutant, and catches a sample of them."""
+
+import ast
+import subprocess
+import sys
+import tomllib
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+SIGNALS = """
+def signal(flags):
+    tl.debug_barrier()
+    tl.inline_asm_elementwise("st.release.sys.b32 [$1], 1;", "=r,l", [flags])
+
+def wait(node, PHASE):
+    while tl.atomic_add(node.flags, 0, sem="acquire", scope="sys") == 0:
+        pass
+
+def count(node):
+    return node.ranks
+
+def kernel(node):
+    count(node)
+    signal(node, ROWS)
+    if wait(node, ROWS):
+        signal(node, ROWS)
+"""
+
+
+@pytest.fixture
+def ci_module(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "ci")
+    return import_module
+
+
+def test_steps_are_found_in_the_source_and_keep_their_names_when_lines_move(ci_module, tmp_path):
+    kernels = tmp_path / "ep" / "kernels"
+    kernels.mkdir(parents=True)
+    for name in ("flags.py", "overlap.py"):
+        (kernels / name).touch()
+    for header in ("", "# é\n\n"):
+        (kernels / "signals.py").write_text(header + SIGNALS)
+        mutants = {mutant.name: mutant.source for mutant in ci_module("sync_steps").find_mutants(tmp_path)}
+        assert list(mutants) == [
+            "signals.signal/no-debug_barrier",
+            "signals.signal/no-release",
+            "signals.signal/gpu-scope",
+            "signals.wait/atomic_add-relaxed",
+            "signals.wait/atomic_add-gpu",
+            "signals.kernel/no-signal-ROWS-1",
+            "signals.kernel/no-wait-ROWS",
+            "signals.kernel/no-signal-ROWS-2",
+        ]
+        assert "'st.relaxed.sys.b32 [$1], 1;'" in mutants["signals.signal/no-release"]
+        assert mutants["signals.kernel/no-signal-ROWS-2"].endswith("if wait(node, ROWS):\n        pass\n")
+
+
+def test_every_mutant_is_a_change_and_every_explanation_has_a_mutant(ci_module):
+    mutants = ci_module("sync_steps").find_mutants(ROOT)
+    assert len({mutant.name for mutant in mutants}) == len(mutants)
+    unchanged = {path: ast.dump(ast.parse((ROOT / path).read_text())) for path in {each.path for each in mutants}}
+    assert [mutant.name for mutant in mutants if ast.dump(ast.parse(mutant.source)) == unchanged[mutant.path]] == []
+    explained = tomllib.loads((ROOT / "ci" / "survivors.toml").read_text())
+    assert explained.keys() - {mutant.name for mutant in mutants} == set()
+
+
+@pytest.mark.parametrize(
+    ("caught_by", "explanation", "is_right", "says"),
+    [
+        (["races/a", "races/b"], None, True, "caught by races/a, races/b"),
+        (["races/a", ""], None, False, "ONLY 1 of 2"),
+        (["", ""], None, False, "not explained"),
+        (["", ""], "it only saves time", True, "it only saves time"),
+        (["", "races/a"], "it only saves time", False, "stale"),
+    ],
+)
+def test_only_a_sure_catch_or_an_explained_survivor_passes(ci_module, caught_by, explanation, is_right, says):
+    mutate = ci_module("mutate")
+    verdict = mutate.judge([mutate.Trial(caught_by=check) for check in caught_by], explanation)
+    assert verdict[0] == is_right
+    assert says in verdict[1]
+
+
+def test_a_sample_is_caught_for_the_right_reasons():
+    reasons = {
+        "flags.store_release/no-release": "release",
+        "flags.load_acquire/gpu-scope": "scope",
+        "signals.signal/no-debug_barrier": "barrier",
+    }
+    command = [sys.executable, "ci/mutate.py", "--no-control", "--jobs=1", *reasons]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for (name, reason), line in zip(reasons.items(), done.stdout.splitlines(), strict=False):
+        assert line.startswith(name)
+        assert reason in line.partition("caught by races/")[2]
