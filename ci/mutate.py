@@ -20,9 +20,10 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from importlib.util import cache_from_source
+from itertools import product
 from pathlib import Path
 
-from sync_steps import Mutant, find_mutants
+from sync_steps import find_mutants, with_probes
 
 from ep.checks.catalog.selection import checks_of_backend
 from ep.checks.run import Checker
@@ -35,13 +36,22 @@ SURVIVORS = ROOT / "ci" / "survivors.toml"
 # The race checks have no rank that fails, so the steps that report a failure need the others.
 CHECKS = ("races", "peers")
 _RANKS = 2
+_PROBES = "reached"  # a folder in the ranks' working directory
 _TIMEOUT_S = 3600  # of one mutant with one seed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    sources: dict[str, str]  # the changed files, by path
+    checks: tuple[str, ...]
+    seed: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
     caught_by: str = ""  # empty if every check passed
     message: str = ""
+    reached: frozenset[int] = frozenset()  # the probes that have run
     time_s: float = 0.0
 
 
@@ -54,28 +64,32 @@ def _ranks_in_copy(folder: Path, placement: str) -> tuple[Ranks, Path]:
 
 
 @contextmanager
-def _applied(mutant: Mutant | None, copy: Path) -> Iterator[None]:
-    if mutant is None:
-        yield
-        return
-    path = copy / mutant.path
-    bytecode, original = Path(cache_from_source(str(path))), path.read_text()
+def _changed(copy: Path, sources: dict[str, str]) -> Iterator[None]:
+    def write(path: str, source: str) -> None:
+        (copy / path).write_text(source)
+        # Python tells a change by the size and the second, which may both be the same.
+        Path(cache_from_source(str(copy / path))).unlink(missing_ok=True)
+
+    originals = {path: (copy / path).read_text() for path in sources}
+    for path, source in sources.items():
+        write(path, source)
     try:
-        path.write_text(mutant.source)
-        bytecode.unlink(missing_ok=True)  # Python tells a change by size and second, which may both be the same
         yield
     finally:
-        path.write_text(original)
-        bytecode.unlink(missing_ok=True)
+        for path, source in originals.items():
+            write(path, source)
 
 
-def try_mutant(settings: Settings, folder: Path, job: tuple[Mutant | None, int]) -> Trial:
-    """Run the checks up to the first that fails. A job is a mutant, or None for the unchanged code, and a seed."""
-    mutant, seed = job
-    settings = replace(settings, seed=seed, out=folder / "out")
+def run_job(settings: Settings, folder: Path, job: Job) -> Trial:
+    """Run the job's checks, up to the first that fails."""
+    if not job.checks:
+        return Trial(message="no check reaches it")
+    settings = replace(settings, seed=job.seed, only=job.checks, out=folder / "out")
     ranks, copy = _ranks_in_copy(folder, settings.placement)
+    shutil.rmtree(copy / _PROBES, ignore_errors=True)
+    (copy / _PROBES).mkdir()
     began, trial = time.monotonic(), Trial()
-    with _applied(mutant, copy):
+    with _changed(copy, job.sources):
         checker = Checker(settings, ranks, shrink_s=0)
         for check in checks_of_backend(settings):
             outcome = checker.run(check)
@@ -83,7 +97,8 @@ def try_mutant(settings: Settings, folder: Path, job: tuple[Mutant | None, int])
                 trial = Trial(caught_by=outcome.name, message=outcome.message.partition("\n")[0])
                 break
         ranks.stop()
-    return replace(trial, time_s=time.monotonic() - began)
+    reached = frozenset(int(path.name) for path in (copy / _PROBES).iterdir())
+    return replace(trial, reached=reached, time_s=time.monotonic() - began)
 
 
 def judge(trials: list[Trial], explanation: str | None) -> tuple[bool, str]:
@@ -91,7 +106,9 @@ def judge(trials: list[Trial], explanation: str | None) -> tuple[bool, str]:
     caught = [trial for trial in trials if trial.caught_by]
     checks = ", ".join(dict.fromkeys(trial.caught_by for trial in caught))
     if not caught:
-        return (True, f"survived: {explanation}") if explanation else (False, "SURVIVED, and is not explained")
+        if explanation:
+            return True, f"survived: {explanation}"
+        return False, f"SURVIVED, and is not explained: {trials[0].message or 'every check passed'}"
     if explanation:
         return False, f"CAUGHT by {checks}, so its explanation is stale: {caught[0].message}"
     if len(caught) < len(trials):
@@ -108,7 +125,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=max(1, len(os.sched_getaffinity(0)) // _RANKS))
-    parser.add_argument("--no-control", action="store_true", help="take it that the unchanged code passes")
+    parser.add_argument("--no-control", action="store_true", help="do not try the unchanged code first")
     given = parser.parse_args()
     if min(given.seeds, given.jobs) < 1:
         parser.error("--seeds and --jobs must be at least 1")
@@ -137,14 +154,29 @@ def main() -> int:
     only = tuple(given.only or CHECKS)
     settings = resolve_settings(Settings(backend="native", placement=given.placement, ranks=_RANKS, only=only))
     seeds = range(given.seed, given.seed + given.seeds)
-    controls = [] if given.no_control else [(None, seed) for seed in seeds]
-    jobs = [*controls, *((every[name], seed) for name in names for seed in seeds)]
+    checks = [check.name for check in checks_of_backend(settings)]
+    mutants = [every[name] for name in names]
     with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("fork").Pool(given.jobs) as pool:
-        answers = pool.imap(partial(try_mutant, settings, Path(folder)), jobs)
-        for _ in controls:
-            if (control := answers.next(_TIMEOUT_S)).caught_by:
-                print(f"The unchanged code fails {control.caught_by}, so no mutant can be judged: {control.message}")
+        run = partial(pool.imap, partial(run_job, settings, Path(folder)))
+
+        # The unchanged code must pass. It also shows which checks reach each step, and only those need run again.
+        has_probes = given.placement == "cpu" and not given.no_control
+        probed = with_probes(ROOT, mutants, _PROBES) if has_probes else {}
+        controls = [] if given.no_control else list(product(checks, seeds))
+        answers = run([Job(sources=probed, checks=(check,), seed=seed) for check, seed in controls])
+        reached = {}
+        for check, seed in controls:
+            control = answers.next(_TIMEOUT_S)
+            if control.caught_by:
+                print(f"The unchanged code fails {check}, so no mutant can be judged: {control.message}")
                 return 1
+            reached[check, seed] = control.reached
+
+        jobs = []
+        for (position, mutant), seed in product(enumerate(mutants), seeds):
+            reaching = tuple(check for check in checks if not has_probes or position in reached[check, seed])
+            jobs.append(Job(sources={mutant.path: mutant.source}, checks=reaching, seed=seed))
+        answers = run(jobs)
         for name in names:
             trials = [answers.next(_TIMEOUT_S) for _ in seeds]
             is_right, verdict = judge(trials, explained.get(name))

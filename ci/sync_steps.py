@@ -25,7 +25,7 @@ _WEAKER_PTX = {
     "no-barrier": (r"\bbar(rier)?\.sync[^;]*;", ""),
 }
 _TRITON_STEPS = ("debug_barrier", "gdc_wait")
-_HOST_STEPS = ("wait_stream", "wait_event", "record_stream", "synchronize", "barrier", "_follow_last_call")
+_HOST_STEPS = ("wait", "wait_stream", "wait_event", "record_stream", "synchronize", "barrier", "_follow_last_call")
 _WAIT_FLAGS = ("wait", "then_wait", "wait_first")
 
 
@@ -55,6 +55,22 @@ def find_mutants(root: Path) -> list[Mutant]:
                 name = f"{path.stem}.{function_name}/{what}" + (f"-{seen[what]}" if totals[what] > 1 else "")
                 mutants.append(Mutant(name=name, path=relative, line=node.lineno, source=_replaced(source, node, text)))
     return mutants
+
+
+def with_probes(root: Path, mutants: list[Mutant], folder: str) -> dict[str, str]:
+    """Sources, by path, that leave a file in `folder` as they come to a mutant's step, named for its position."""
+    sources = {}
+    for path in {mutant.path for mutant in mutants}:
+        tree = ast.parse((root / path).read_text())
+        bodies = [getattr(node, part, None) for node in ast.walk(tree) for part in ("body", "orelse", "finalbody")]
+        places = [(body, statement) for body in bodies if isinstance(body, list) for statement in body]
+        for position, mutant in enumerate(mutants):
+            if mutant.path == path:
+                around = [(body, each) for body, each in places if each.lineno <= mutant.line <= each.end_lineno]
+                body, innermost = around[-1]
+                body.insert(body.index(innermost), ast.parse(f"open('{folder}/{position}', 'w').close()").body[0])
+        sources[path] = ast.unparse(tree)
+    return sources
 
 
 def _functions(tree: ast.Module | ast.If | ast.ClassDef, prefix: str = "") -> Iterator[tuple[str, ast.FunctionDef]]:
