@@ -12,6 +12,7 @@ import os
 import shutil
 import sys
 import tempfile
+import textwrap
 import time
 import tomllib
 from collections.abc import Iterator
@@ -94,7 +95,9 @@ def run_job(settings: Settings, folder: Path, job: Job) -> Trial:
         for check in checks_of_backend(settings):
             outcome = checker.run(check)
             if outcome.state == "failed":
-                trial = Trial(caught_by=outcome.name, message=outcome.message.partition("\n")[0])
+                trial = Trial(
+                    caught_by=outcome.name, message=textwrap.indent(outcome.cause or outcome.message, "    ").lstrip()
+                )
                 break
         ranks.stop()
     reached = frozenset(int(path.name) for path in (copy / _PROBES).iterdir())

@@ -1,6 +1,7 @@
 """The mutation command finds the steps of synchronisation, judges each mutant, and catches a sample of them."""
 
 import ast
+import re
 import subprocess
 import sys
 import tomllib
@@ -94,6 +95,8 @@ def test_a_sample_is_caught_for_the_right_reasons():
     command = [sys.executable, "ci/mutate.py", "--no-control", "--jobs=1", *reasons]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
-    for (name, reason), line in zip(reasons.items(), done.stdout.splitlines(), strict=False):
-        assert line.startswith(name)
-        assert reason in line.partition("caught by races/")[2]
+    *verdicts, _ = re.split(r"\n(?! )", done.stdout.strip())
+    for (name, reason), verdict in zip(reasons.items(), verdicts, strict=True):
+        assert verdict.startswith(name)
+        assert "caught by races/" in verdict
+        assert reason in verdict.partition("Missing:")[2]
