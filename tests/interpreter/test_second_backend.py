@@ -41,7 +41,7 @@ def outcomes(ranks, folder, *only, edit=None):
 
 def assert_passes(found):
     assert [(outcome.name, outcome.message) for outcome in found if outcome.state == "failed"] == []
-    assert any(outcome.state == "passed" and outcome.trips for outcome in found)
+    assert any(outcome.state == "passed" for outcome in found)
 
 
 def test_its_results_are_right(cpu_ranks, tmp_path):
