@@ -139,8 +139,13 @@ class CaseRunner:
         if verdict.unjudged:
             return replace(result, unjudged=verdict.unjudged, ends_check=True)
         if verdict.error is None:
-            wrong = _first_wrong_result(list(verdict.results))
-            return replace(result, failure=CaseFailure("wrong", storable(wrong.message)) if wrong else None)
+            wrong = _first_wrong_result(verdict.results)
+            if wrong is None:
+                return result
+            message = f"{wrong.message}; this was with one rank far ahead, and blocks in a shuffled order"
+            return replace(result, failure=CaseFailure("wrong", storable(message)))
+        if verdict.error.status == Status.UNJUDGED:
+            raise UnavailableError(str(verdict.error))
         # An error counts only if it is not the checker's own doing. Without the checker, a CPU has no side streams.
         rounds = [replace(round_, call="split") if round_.call == "stream" else round_ for round_ in case.rounds]
         unrecorded = self.judge(replace(case, races="off", rounds=tuple(rounds)))

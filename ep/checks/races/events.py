@@ -90,7 +90,6 @@ class BlockStart(Event):
 @dataclass(slots=True, kw_only=True)
 class LaunchEnd(Event):
     rank: int
-    most_waiting: int = 0  # blocks that were spinning at one time
 
 
 @dataclass(slots=True, kw_only=True)
@@ -177,6 +176,14 @@ class Spun(Event):
     """A read at this site has been repeated while nothing changed."""
 
     site: Site
+
+
+@dataclass(slots=True, kw_only=True)
+class Woken(Event):
+    """What a poll reads has changed."""
+
+    site: Site
+    runs: Runs
 
 
 @dataclass(slots=True, kw_only=True)

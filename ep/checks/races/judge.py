@@ -1,39 +1,26 @@
-"""Record one case on the ranks, and say what its trace shows."""
+"""Run a case under the race checker and, if its waiting blocks grow with the tokens, one that overfills the GPU."""
 
-from dataclasses import dataclass, replace
+import random
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any
 
 from ep.checks.case import Case, Round
-from ep.checks.on_rank.scripts import RankResult
-from ep.checks.races import events
-from ep.checks.races.analyse.conflicts import Conflicts
-from ep.checks.races.analyse.ordering import Ordering
-from ep.checks.races.analyse.program import Program, read_events
-from ep.checks.races.analyse.report import describe_deadlock, describe_races
+from ep.checks.races.analyse.program import Program
 from ep.checks.races.record.blocks import Room
-from ep.checks.races.record.board import create_board, saved_until
-from ep.checks.races.record.script import H100_SMS, Recording, record_case
-from ep.checks.races.record.trace import BOARD_FILE, Deadlock
-from ep.contract.errors import Status
+from ep.checks.races.record.recording import Recording
+from ep.checks.races.record.script import record_case
+from ep.checks.races.verdict import RaceVerdict, record_and_judge
 from ep.contract.limits import Limits
-from ep.ranks import RankError, Ranks
+from ep.ranks import Ranks
 
-# A rank waits while the others take their turns, so its own timeouts must be far longer than the driver's for a block.
+# A rank waits while the others take their turns, so its own waits must not time out. The driver still bounds each step.
 _OWN_TIMEOUT_S = 3600.0
-# A grid that grows with the tokens is tried with so many blocks resident: 4 on each SM, which 64 registers a thread
-# and 8 warps a block leave.
-_RESIDENT_BLOCKS = 4 * H100_SMS
+# Four on each of an H100's 132 SMs, which is what blocks of 8 warps with 64 registers a thread leave room for.
+RESIDENT_BLOCKS = 528
+_LEAST_TOKENS_COMPARED = 16  # below that, even a bounded grid grows
 _MOST_TOKENS = 16384
-
-
-@dataclass(frozen=True, kw_only=True)
-class RaceVerdict:
-    report: str | None = None  # of a race or a deadlock
-    unjudged: str | None = None  # why the trace shows neither that there is one nor that there is none
-    error: RankError | None = None
-    results: tuple[RankResult, ...] = ()
-    kernels: frozenset[str] = frozenset()
+_LARGE_CASE_S = 180.0
 
 
 class RaceJudge:
@@ -41,91 +28,75 @@ class RaceJudge:
         self._backend = backend
         self._limits = limits
         self._ranks = ranks
+        # A backend that takes calls on two streams must leave room for the other while it waits.
+        self._room = Room(blocks=RESIDENT_BLOCKS, must_not_fill=limits.side_stream and limits.two_buffers)
         self._tried_large: set[tuple[str, str, str]] = set()
 
     def judge(self, case: Case, timeout_s: float) -> RaceVerdict:
-        verdict, program = self._record(case, timeout_s)
-        if verdict.report or verdict.error or verdict.unjudged:
+        priorities = random.Random(case.rounds[0].seed).sample(range(1, case.ranks + 1), case.ranks)
+        verdict = self._record(case, priorities, timeout_s=timeout_s, per_phase=True)
+        is_wrong = any(result.wrong_result for result in verdict.results)
+        if verdict.is_deadlock or verdict.error or (is_wrong and not verdict.report and not verdict.unjudged):
+            # The leader's later signals can order the very accesses that it has got wrong. In lockstep they do not.
+            again = self._record(case, priorities, lockstep=True, timeout_s=timeout_s, per_phase=True)
+            return again if again.report and not again.is_deadlock else verdict
+        if verdict.report or verdict.unjudged:
             return verdict
-        for large in self._larger_cases(case, program):
-            room = Room(blocks=_RESIDENT_BLOCKS, must_not_fill=self._limits.side_stream and self._limits.two_buffers)
-            crowded, _ = self._record(large, timeout_s, room)
-            if crowded.report:
-                return replace(crowded, report=f"with {max(large.rounds[0].tokens)} tokens a rank, {crowded.report}")
+        large = self._overfilling_case(case, verdict.program)
+        if large is None:
+            return verdict
+        # Rank 0 has the tokens. It leads, and so has to wait for its peers.
+        crowded = self._record(large, list(range(case.ranks, 0, -1)), timeout_s=_LARGE_CASE_S, per_phase=False)
+        size = f"with {large.config.max_tokens} tokens"
+        if crowded.report:
+            return replace(crowded, report=f"{size}, {crowded.report}")
+        if crowded.error:
+            return replace(verdict, unjudged=f"more blocks wait as a call grows, and {size}: {crowded.error}")
         return verdict
 
-    def _record(self, case: Case, timeout_s: float, room: Room | None = None) -> tuple[RaceVerdict, Program]:
+    def _record(self, case: Case, priorities: list[int], *, lockstep: bool = False, **timing: Any) -> RaceVerdict:
         sent = replace(case, config=replace(case.config, timeout_s=_OWN_TIMEOUT_S))
-        error, results = None, []
-        with TemporaryDirectory(prefix="ep-races-") as name:
-            folder = Path(name)
-            create_board(folder / BOARD_FILE, case.ranks)
-            try:
-                recording = Recording(folder=folder, room=room)
-                results = self._ranks.run(
-                    record_case, self._backend, sent, recording, timeout_s=timeout_s, per_phase=True
-                )
-            except RankError as raised:
-                error = raised
-            program = Program(read_events(folder, until=saved_until(folder / BOARD_FILE, case.ranks)))
-        kernels = frozenset(launch.name for launch, _ in program.most_waiting)
-        return replace(_verdict(program, error), results=tuple(results), kernels=kernels), program
 
-    def _larger_cases(self, case: Case, program: Program) -> list[Case]:
-        """A case whose grid overfills the GPU, if more of some kernel's blocks wait when there are more tokens."""
-        config, needed = case.config, 0
+        def run(folder: Path) -> list[Any]:
+            recording = Recording(
+                folder=folder,
+                priorities=tuple(priorities),
+                room=self._room,
+                lockstep=lockstep,
+                seed=case.rounds[0].seed,
+                shares_gpu=case.races == "shared-gpu",
+            )
+            return self._ranks.run(record_case, recording, self._backend, sent, **timing)
+
+        return record_and_judge(self._ranks, run)
+
+    def _overfilling_case(self, case: Case, program: Program) -> Case | None:
+        config, tokens = case.config, 0
         for name, tokens_per_block in _growing_waits(case, program).items():
             if (key := (name, config.layout, config.mode)) not in self._tried_large:
                 self._tried_large.add(key)
-                needed = max(needed, int(1.05 * _RESIDENT_BLOCKS * tokens_per_block) + 1)
-        if not needed or needed > min(self._limits.max_tokens or _MOST_TOKENS, _MOST_TOKENS):
-            return []
-        config = replace(config, max_tokens=needed)
-        if self._limits.refusal(config, case.ranks):
-            return []
+                tokens = max(tokens, int(tokens_per_block * (RESIDENT_BLOCKS + 8)))
+        tokens = min(tokens, self._limits.max_tokens or tokens, _MOST_TOKENS)
+        if tokens <= RESIDENT_BLOCKS // 8 or self._limits.refusal(replace(config, max_tokens=tokens), case.ranks):
+            return None
         first = case.rounds[0]
-        round_ = Round(tokens=(needed,) * case.ranks, seed=first.seed, exact=first.exact, passthrough=first.passthrough)
-        return [replace(case, config=config, rounds=(round_,))]
+        counts = (tokens, *[1] * (case.ranks - 1))
+        round_ = Round(tokens=counts, seed=first.seed, exact=first.exact, passthrough=first.passthrough)
+        return replace(case, config=replace(config, max_tokens=tokens), rounds=(round_,))
 
 
 def _growing_waits(case: Case, program: Program) -> dict[str, float]:
-    """For each kernel that waits in more blocks in the largest call than in some other, its tokens for each block."""
-    most_tokens = max(max(round_.tokens) for round_ in case.rounds)
-    sizes: dict[str, list[tuple[int, int, int]]] = {}
-    for launch, waiting in program.most_waiting:
+    """For each kernel that waits in more blocks in a call of twice the tokens, the tokens that add one such block."""
+    waiting: dict[str, dict[int, int]] = {}  # by kernel and token count
+    for launch, blocks in program.polling_blocks():
         if launch.round is not None:
-            sizes.setdefault(launch.name, []).append(
-                (case.rounds[launch.round].tokens[launch.rank], launch.blocks, waiting)
-            )
+            by_tokens = waiting.setdefault(launch.name, {})
+            tokens = case.rounds[launch.round].tokens[launch.rank]
+            by_tokens[tokens] = max(blocks, by_tokens.get(tokens, 0))
+    most = max(max(round_.tokens) for round_ in case.rounds)
     growing = {}
-    for name, launches in sizes.items():
-        waiting = max((waiting for tokens, _, waiting in launches if tokens == most_tokens), default=0)
-        if waiting > 1 and any(tokens < most_tokens and blocks < waiting for tokens, blocks, _ in launches):
-            growing[name] = most_tokens / (waiting - 1)
+    for name, by_tokens in waiting.items():
+        half = max((tokens for tokens in by_tokens if _LEAST_TOKENS_COMPARED <= tokens <= most // 2), default=None)
+        if half is not None and by_tokens.get(most, 0) > by_tokens[half]:
+            growing[name] = most / (by_tokens[most] - 1)
     return growing
-
-
-def _verdict(program: Program, error: RankError | None) -> RaceVerdict:
-    unseen = list(program.of_kind(events.Unseen))
-    certain = next((each.what for each in unseen if each.certain), None)
-    has_kernels = program.has_kernels()
-    if error is not None and error.status == Status.UNJUDGED and not certain:
-        return RaceVerdict(error=error)
-    if not has_kernels and not certain and error is None:
-        return RaceVerdict(unjudged="no Triton kernel ran, so there was nothing to check")
-    if certain:
-        return RaceVerdict(unjudged=f"the race checker has no model of {certain}")
-
-    races = Conflicts(program, Ordering(program)).find() if has_kernels else []
-    # One silence may be the machine's load. A wait of the backend's own comes in every round.
-    if races and len(unseen) >= 3:
-        return RaceVerdict(unjudged=f"the race checker has no model of {unseen[-1].what}")
-    if races:
-        return RaceVerdict(report=describe_races(program, races))
-    if error is not None and error.reply is not None and error.reply.raised_a(Deadlock):
-        return RaceVerdict(report=describe_deadlock(program))
-    if error is not None:
-        return RaceVerdict(error=error)
-    if not program.has_shared_memory():
-        return RaceVerdict(unjudged="the ranks shared no memory, so there was nothing to check")
-    return RaceVerdict()

@@ -116,6 +116,12 @@ def borrowed(designer: Designer) -> Iterator[Case]:
     )
 
 
+def resident_blocks(designer: Designer) -> Iterator[Case]:
+    """A call, and one of twice its size. If more blocks wait in that, the checker goes on to one that fills the GPU."""
+    designer = _on_ranks(designer, 2)
+    yield from _case(designer, {}, {"tokens": (_LARGE, _LARGE // 2 - 1), "exact": False})
+
+
 def more_ranks(ranks: int, designer: Designer) -> Iterator[Case]:
     """With a third rank, a signal from one peer says nothing of another."""
     designer = _on_ranks(designer, ranks)
@@ -178,6 +184,7 @@ RACES = [
     *in_variants("races/calls", calls, tier="pr"),
     *in_variants("races/borrowed", borrowed, tier="pr", uncommon_tier="nightly"),
     *in_variants("races/long-rows", long_rows, tier="pr", uncommon_tier="nightly"),
+    *in_variants("races/resident-blocks", resident_blocks, tier="pr", uncommon_tier="nightly"),
     Check(name="races/options", tier="pr", cases=options),
     Check(name="races/ranks/3", tier="pr", cases=lambda designer: more_ranks(3, designer)),
     Check(name="races/masks", tier="pr", cases=masks, concerns=lambda limits: limits.rank_masks),

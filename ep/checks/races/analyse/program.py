@@ -2,6 +2,7 @@
 
 import pickle
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -39,7 +40,6 @@ class Program:
     def __init__(self, trace: list[Event]) -> None:
         self.events = trace
         self.blocks: dict[int, BlockFacts] = {}
-        self.most_waiting: list[tuple[Launch, int]] = []
         launches: dict[int, Launch] = {}
         for event in trace:
             if isinstance(event, Launch):
@@ -47,12 +47,14 @@ class Program:
             elif isinstance(event, events.BlockStart):
                 launch = launches[event.rank]
                 self.blocks[event.block] = BlockFacts(launch, event.index, (launch.rank, launch.stream))
-            elif isinstance(event, events.LaunchEnd) and launches[event.rank].is_triton:
-                self.most_waiting.append((launches[event.rank], event.most_waiting))
         self.paths = {mapped.space: mapped.path for mapped in self.of_kind(events.Mapped)}
         self._spun = {spun.site for spun in self.of_kind(events.Spun)}
 
-        ranged = {at: event.runs for at, event in enumerate(trace) if isinstance(event, Access | events.Allocation)}
+        ranged = {
+            at: event.runs
+            for at, event in enumerate(trace)
+            if isinstance(event, Access | events.Allocation | events.Woken)
+        }
         self.cuts = sorted({cut for runs in ranged.values() for cut in (*runs.starts, *runs.ends)})
         piece_at = {cut: piece for piece, cut in enumerate(self.cuts)}
         self.pieces = {
@@ -90,8 +92,29 @@ class Program:
     def is_host_poll(self, access: Access) -> bool:
         return self.blocks[access.block].launch.by_host and self.is_poll(access) and is_shared(access.runs.starts[0])
 
-    def has_kernels(self) -> bool:
-        return any(block.launch.is_triton for block in self.blocks.values())
+    def kernels(self) -> set[str]:
+        return {launch.name for launch in self.of_kind(Launch) if launch.is_triton}
+
+    def polling_blocks(self) -> list[tuple[Launch, int]]:
+        """For each launch that waits for a signal, the number of its blocks that do."""
+        blocks = {access.block for access in self.of_kind(Access) if access.sem != "weak" and self.is_poll(access)}
+        launches = [self.blocks[block].launch for block in blocks]
+        counts = Counter(map(id, launches))
+        return list({id(launch): (launch, counts[id(launch)]) for launch in launches}.values())
+
+    def unexplained_wakings(self) -> list[events.Woken]:
+        """The polls that have seen a change which no recorded write has made."""
+        written = {
+            piece
+            for at, flags in self.flags.items()
+            if isinstance(event := self.events[at], Access) and event.changes
+            for piece in flags
+        }
+        return [
+            event
+            for at, flags in self.flags.items()
+            if isinstance(event := self.events[at], events.Woken) and written.isdisjoint(flags)
+        ]
 
     def has_shared_memory(self) -> bool:
         """Whether two ranks have accessed one space."""

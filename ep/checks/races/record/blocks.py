@@ -15,6 +15,8 @@ from ep.checks.races.record.spins import SpinWatch
 from ep.checks.races.record.trace import Deadlock, Trace
 from ep.ranks import phase
 
+BLOCK_THREAD = "ep-block"
+
 Index = tuple[int, ...]
 
 
@@ -48,7 +50,6 @@ class Grid:
         self._error: BaseException | None = None
         self._is_inline = False
         self.running: Block | None = None
-        self.most_waiting = 0
 
     def run(self, body: Callable[[], None], enter: Callable[[Index], None]) -> None:
         """`enter` is told which block runs next."""
@@ -83,7 +84,6 @@ class Grid:
         if self._unstarted:
             return [self._start(self._unstarted.pop(self._order.randrange(len(self._unstarted))), body)]
 
-        self.most_waiting = max(self.most_waiting, len(self._spinning))
         if self._outside and self._room.must_not_fill:
             self._trace.add(self._describe())
             raise Deadlock
@@ -102,7 +102,9 @@ class Grid:
     def _start(self, index: Index, body: Callable[[], None]) -> Block:
         block = Block(self._trace.start_block(index), index)
         context = contextvars.copy_context()  # it holds NumPy's error state
-        threading.Thread(target=context.run, args=(self._run_block, block, body), daemon=True).start()
+        threading.Thread(
+            target=context.run, args=(self._run_block, block, body), name=BLOCK_THREAD, daemon=True
+        ).start()
         return block
 
     def _run_block(self, block: Block, body: Callable[[], None]) -> None:
@@ -131,7 +133,7 @@ class Grid:
             kernel=self._name,
             call=self._trace.call,
             site=poll.site,
-            address=poll.address,
+            address=poll.runs.starts[0],
             waiting=len(self._spinning),
             unstarted=len(self._outside),
         )

@@ -1,16 +1,17 @@
 """The schedule: which rank may touch shared memory now.
 
 Each rank has a priority, and goes only while all higher ones are blocked. The order of the ranks' accesses therefore
-follows from the seed, and the highest rank runs as far ahead as the protocol lets it. The ranks agree through a
-mapped file.
+follows from the seed, and the highest rank runs as far ahead as the protocol lets it. In lockstep, a rank instead goes
+to the back with each signal that it gives. The ranks agree through a mapped file.
 """
 
 import fcntl
 import mmap
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ep.checks.races.events import PRIVATE_SPACES
@@ -19,8 +20,8 @@ from ep.interpreter.device import Unmodelled
 RUNNING, SPINNING, IN_HOST_CALL, FINISHED = range(4)
 
 # Each rank's words.
-_STATE, _PRIORITY, _TOKEN, _HEARTBEAT, _CHANGES, _IN_KERNEL, _PASSED_OVER, _UNSAVED_SINCE = range(8)
-_RANK_WORDS = 8
+_STATE, _PRIORITY, _TOKEN, _HEARTBEAT, _CHANGES, _BUSY, _PASSED_OVER, _UNSAVED_SINCE, _THREAD = range(9)
+_RANK_WORDS = 9
 
 _SHORTEST_SLEEP_S, _LONGEST_SLEEP_S = 0.0002, 0.004
 # A rank that is silent for so long in host code may be waiting in a way that no hook sees, and is passed over.
@@ -49,18 +50,33 @@ class Board:
         self._others = rows
         self._spaces = words[ranks * _RANK_WORDS :]
         self._must_wake = False
+        self._lockstep = False
         self._patience_s = _FIRST_PATIENCE_S
+        self._silences: dict[int, tuple[int, float]] = {}  # by thread: its last heartbeat, and its own time then
+        self._own[_THREAD] = threading.get_native_id()
 
     def close(self) -> None:
         self._wake_others()
         self._own[_STATE] = FINISHED
         os.close(self._file)
 
-    def set_priority(self, priority: int) -> None:
-        self._own[_PRIORITY] = priority
+    def set_priority(self, priority: int, *, lockstep: bool) -> None:
+        self._own[_PRIORITY], self._lockstep = priority, lockstep
 
-    def set_in_kernel(self, in_kernel: bool) -> None:
-        self._own[_IN_KERNEL] = in_kernel
+    def reverse_priority(self) -> None:
+        if not self._lockstep:
+            self.take_turn()
+            self._own[_PRIORITY] *= -1
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Bracket work that may be silent for long, but has no wait that the hooks miss."""
+        self._own[_BUSY] = True
+        try:
+            yield
+        finally:
+            self._own[_HEARTBEAT] += 1
+            self._own[_BUSY] = False
 
     def set_unsaved_since(self, stamp: int) -> None:
         self._own[_UNSAVED_SINCE] = stamp
@@ -92,16 +108,28 @@ class Board:
             fcntl.flock(self._file, fcntl.LOCK_UN)
 
     def take_turn(self) -> None:
-        sleep_s, last_heartbeat, silent_since = _SHORTEST_SLEEP_S, None, 0.0
-        while (ahead := self._rank_ahead()) is not None:
-            if ahead[_HEARTBEAT] != last_heartbeat or ahead[_IN_KERNEL]:
-                last_heartbeat, silent_since = ahead[_HEARTBEAT], time.monotonic()
-            elif time.monotonic() - silent_since > self._patience_s:
-                ahead[_PASSED_OVER] = 1
-                self._patience_s = max(self._patience_s / 2, _LEAST_PATIENCE_S)
+        sleep_s = _SHORTEST_SLEEP_S
+        while self._rank_ahead() is not None:
             self._own[_HEARTBEAT] += 1
-            time.sleep(sleep_s)
-            sleep_s = min(2 * sleep_s, _LONGEST_SLEEP_S)
+            sleep_s = self._sleep(sleep_s)
+
+    def _sleep(self, sleep_s: float) -> float:
+        """It returns how long to sleep next."""
+        time.sleep(sleep_s)
+        if sleep_s == _LONGEST_SLEEP_S:
+            for other in self._others:
+                if other[_STATE] == RUNNING and not other[_BUSY] and not other[_PASSED_OVER]:
+                    self._pass_over_if_silent(other)
+        return min(2 * sleep_s, _LONGEST_SLEEP_S)
+
+    def _pass_over_if_silent(self, other: memoryview) -> None:
+        heartbeat, now_s = other[_HEARTBEAT], _own_time_s(other[_THREAD])
+        last_heartbeat, since_s = self._silences.get(other[_THREAD], (None, 0.0))
+        if heartbeat != last_heartbeat:
+            self._silences[other[_THREAD]] = heartbeat, now_s
+        elif now_s - since_s > self._patience_s:
+            other[_PASSED_OVER] = 1
+            self._patience_s = max(self._patience_s / 2, _LEAST_PATIENCE_S)
 
     def _rank_ahead(self) -> memoryview | None:
         priority = self._own[_PRIORITY]
@@ -116,6 +144,8 @@ class Board:
         self._must_wake = True
         if is_signal:
             self._wake_others()
+            if self._lockstep:
+                self._own[_PRIORITY] = min((other[_PRIORITY] for other in self._others), default=0) - 1
 
     def changes(self) -> int:
         """All ranks' changes to shared memory so far."""
@@ -142,36 +172,19 @@ class Board:
         return True
 
     def _sleep_until_woken(self, has_changed: Callable[[], bool]) -> bool:
+        """True if it is stuck instead."""
         sleep_s, active_at = _SHORTEST_SLEEP_S, time.monotonic()
         while self._own[_STATE] == SPINNING:
-            time.sleep(sleep_s)
-            sleep_s = min(2 * sleep_s, _LONGEST_SLEEP_S)
+            sleep_s = self._sleep(sleep_s)
             states = [other[_STATE] for other in self._others]
-            if any(other[_STATE] == RUNNING and not other[_PASSED_OVER] for other in self._others):
-                self._pass_over_silent_ranks(active_at)
-                if self._heartbeats_moved():
-                    active_at = time.monotonic()
-            elif has_changed():  # by a write that no hook saw
+            is_anyone_seen = any(other[_STATE] == RUNNING and not other[_PASSED_OVER] for other in self._others)
+            if not is_anyone_seen and has_changed():  # by a write that no hook saw
                 return False
-            elif RUNNING in states:
+            if RUNNING in states:
                 active_at = time.monotonic()
             elif time.monotonic() - active_at > (_STUCK_BESIDE_HOST_CALL_S if IN_HOST_CALL in states else _STUCK_S):
-                return True
+                return self._own[_STATE] == SPINNING
         return False
-
-    _last_heartbeats = 0
-
-    def _heartbeats_moved(self) -> bool:
-        before, self._last_heartbeats = self._last_heartbeats, sum(other[_HEARTBEAT] for other in self._others)
-        return before != self._last_heartbeats or any(
-            other[_STATE] == RUNNING and other[_IN_KERNEL] for other in self._others
-        )
-
-    def _pass_over_silent_ranks(self, active_at: float) -> None:
-        if time.monotonic() - active_at > self._patience_s:
-            for other in self._others:
-                if other[_STATE] == RUNNING and not other[_IN_KERNEL]:
-                    other[_PASSED_OVER] = 1
 
     @contextmanager
     def in_host_call(self, token: int) -> Iterator[None]:
@@ -188,3 +201,11 @@ class Board:
                 for other in self._others:
                     if token and other[_STATE] == IN_HOST_CALL and other[_TOKEN] == token:
                         other[_STATE] = RUNNING
+
+
+def _own_time_s(thread: int) -> float:
+    """A clock that stops while the thread is waiting for a core, so that a busy machine does not look like a wait."""
+    queued_ns = 0
+    with suppress(OSError):
+        queued_ns = int(Path(f"/proc/{thread}/schedstat").read_text().split()[1])
+    return time.monotonic() - queued_ns / 1e9

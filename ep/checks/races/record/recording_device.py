@@ -1,7 +1,7 @@
 """The device that kernels run on under a race check. It does each instruction in its turn, and records it."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import product
 from math import prod
@@ -35,19 +35,14 @@ class _Operands(NamedTuple):
 
 
 class RecordingDevice(Device):
-    def __init__(self, trace: Trace, gpu: PretendGpu, room: Callable[[int], Room], seed: int) -> None:
-        """`room` is for a kernel with so many warps."""
+    def __init__(self, trace: Trace, gpu: PretendGpu, room: Room, seed: int) -> None:
         self._trace = trace
-        self._gpu = gpu
+        self.gpu = gpu
         self._room = room
         self._order = random.Random(f"{seed} {trace.rank}")
         self._grid: Grid | None = None
         self._warps = 1
         self._branch: dict[int, Array] = {}  # by block: the threads inside its current branch
-
-    @property
-    def gpu(self) -> PretendGpu:  # type: ignore[override]
-        return self._gpu
 
     # Launches
 
@@ -55,15 +50,11 @@ class RecordingDevice(Device):
     def launching(self, name: str, *, grid: tuple[int, ...], warps: int, **fields: Any) -> Iterator[Grid]:
         trace = self._trace
         indices = (index[::-1] for index in product(*map(range, grid[::-1])))  # x changes fastest
-        self._grid, self._warps = Grid(trace, name, indices, self._room(warps), self._order), warps
+        self._grid, self._warps = Grid(trace, name, indices, self._room, self._order), warps
         trace.launch(name, blocks=prod(grid), warps=warps, **fields)
-        trace.board.set_in_kernel(True)
-        try:
-            with trace.pausing():
-                yield self._grid
-        finally:
-            trace.board.set_in_kernel(False)
-        trace.add(events.LaunchEnd(rank=trace.rank, most_waiting=self._grid.most_waiting))
+        with trace.board.busy(), trace.pausing():
+            yield self._grid
+        trace.add(events.LaunchEnd(rank=trace.rank))
         self._grid = None
 
     @contextmanager
@@ -222,7 +213,7 @@ class RecordingDevice(Device):
         value = values.ravel()[operands.flat].tobytes() if may_be_poll else b""
         peek = (lambda: _peek(operands).tobytes()) if value else bytes
         key = (access.site, *runs.starts, *runs.ends)
-        return self._block.watch.note_read(key, Read(access.site, runs.starts[0], value, peek))
+        return self._block.watch.note_read(key, Read(access.site, runs, value, peek))
 
     def _wait_if_spinning(self) -> None:
         block = self._block
@@ -231,6 +222,7 @@ class RecordingDevice(Device):
             for poll in block.watch.polls:
                 self._trace.add(events.Spun(site=poll.site))
             self._grid.set_aside(block)
+            self._trace.note_woken(block.watch)
 
     # Synchronisation
 

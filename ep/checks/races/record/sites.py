@@ -90,10 +90,12 @@ def _statement_at(file: str, number: int) -> tuple[ast.stmt | None, ast.AST | No
     inside: list[ast.AST] = list(_tree(file).body)
     while inside:
         node = inside.pop()
-        if isinstance(node, ast.stmt | ast.ExceptHandler) and node.lineno <= number <= (node.end_lineno or 0):
+        if isinstance(node, ast.ExceptHandler | ast.match_case):
+            inside += node.body
+        elif isinstance(node, ast.stmt) and node.lineno <= number <= (node.end_lineno or 0):
             if isinstance(node, ast.FunctionDef):
                 function = node
-            elif isinstance(node, ast.stmt):
+            else:
                 statement = node
             inside = list(ast.iter_child_nodes(node))
     return statement, function

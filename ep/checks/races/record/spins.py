@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from ep.checks.races.events import Site
+from ep.checks.races.events import Runs, Site
 
 _REPEATS = 2
 _REPEATS_AMONG_WRITES = 64  # a wait may count its tries in memory, but so may a loop that just reloads a pointer
@@ -13,7 +13,7 @@ _TRIES_WHEN_STUCK = 100
 @dataclass(slots=True)
 class Read:
     site: Site
-    address: int  # the first, as the trace has it
+    runs: Runs
     value: bytes
     peek: Callable[[], bytes]  # the value now
     repeats: int = 0
@@ -56,7 +56,10 @@ class SpinWatch:
         self._free_tries = _TRIES_WHEN_STUCK
 
     def has_changed(self) -> bool:
-        return any(read.peek() != read.value for read in self._repeated)
+        return bool(self.changed())
+
+    def changed(self) -> list[Read]:
+        return [read for read in self._repeated if read.peek() != read.value]
 
     @property
     def polls(self) -> list[Read]:

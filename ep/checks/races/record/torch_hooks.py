@@ -26,7 +26,8 @@ _SELECTING_WRITES = {
 _WRITTEN_VALUES = {"values", "value", "source", "src"}
 _PURE_WRITES = {"copy_", "fill_", "zero_", "index_put_", "index_copy_", "index_fill_", "scatter_", "masked_fill_"}
 # These look at no element.
-_WITHOUT_ACCESS = {"set_", "resize_", "from_file", "record_stream", "is_pinned", "is_same_size", "_unsafe_view"}
+_WITHOUT_ACCESS = {"set_", "resize_", "from_file", "record_stream", "is_pinned", "is_same_size"}
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
 _POLLED_BYTES = 2**16  # a larger read is no poll
 
 
@@ -52,12 +53,15 @@ class TorchRecorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         trace, name = self._trace, func.overloadpacket.__name__
-        if trace.paused or func.namespace in ("c10d", "profiler") or name in _WITHOUT_ACCESS:
+        if trace.paused or func.namespace in ("c10d", "profiler") or name in _WITHOUT_ACCESS | _UNDECLARED_VIEWS:
             return func(*args, **kwargs)
         if func.namespace.startswith("_c10d_functional"):
             trace.add(events.Unseen(what=f"the functional collective {name}"))
             with trace.in_host_call():
                 return func(*args, **kwargs)
+        if _is_composite(func):  # it gets here whole only in inference mode
+            with self:
+                return func.decompose(*args, **kwargs)
         if func.namespace != "aten":
             # A custom operator's own operations are what touches memory.
             with self:
@@ -152,6 +156,8 @@ class TorchRecorder(TorchDispatchMode):
     def _note_new(self, tensor: torch.Tensor) -> None:
         storage = tensor.untyped_storage()
         self._known_storages.add((storage.data_ptr(), storage.nbytes()))
+        if is_shared(self._trace.addresses.span(storage.data_ptr(), 1)):  # a mapping that was here may have gone
+            self._trace.addresses.refresh()
         runs = self._trace.addresses.span(storage.data_ptr(), storage.nbytes())
         if storage.nbytes() and not is_shared(runs):
             self._trace.add(events.Allocation(runs=runs))
@@ -171,7 +177,7 @@ class TorchRecorder(TorchDispatchMode):
             return True
         peek = partial(_bytes_of, touch.tensor)
         key = (site, *touch.runs.starts, *touch.runs.ends)
-        is_news = self._watch.note_read(key, Read(site, touch.runs.starts[0], peek(), peek))
+        is_news = self._watch.note_read(key, Read(site, touch.runs, peek(), peek))
         if is_news:
             self._trace.note_progress()
         return is_news
@@ -182,10 +188,11 @@ class TorchRecorder(TorchDispatchMode):
             return
         poll = watch.polls[0]
         stuck = partial(
-            events.Stuck, rank=trace.rank, kernel=None, call=trace.call, site=poll.site, address=poll.address
+            events.Stuck, rank=trace.rank, kernel=None, call=trace.call, site=poll.site, address=poll.runs.starts[0]
         )
         if not trace.spin_until(watch.has_changed, stuck):
             watch.allow_tries()
+        trace.note_woken(watch)
 
     def hook_host_reads(self, patches: Patches) -> None:
         """These methods read a tensor on the host, and pass no operator on their way."""
@@ -213,6 +220,11 @@ class TorchRecorder(TorchDispatchMode):
         patches.wrap(torch.Tensor, "tolist", to_list)
         patches.wrap(torch.Tensor, "cpu", to_host)
         patches.wrap(torch.Tensor, "numpy", to_numpy)
+
+
+@cache
+def _is_composite(func: Any) -> bool:
+    return bool(func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
 
 
 @cache

@@ -12,6 +12,7 @@ from ep.checks.races import events
 from ep.checks.races.record.addresses import AddressMap
 from ep.checks.races.record.board import Board
 from ep.checks.races.record.sites import current_site
+from ep.checks.races.record.spins import SpinWatch
 
 BOARD_FILE = "board"
 _STRIKES = 3  # times that a rank is found stuck, with no change to shared memory in between, before it gives up
@@ -129,6 +130,10 @@ class Trace:
         if self._strikes >= _STRIKES:
             raise Deadlock
         return False
+
+    def note_woken(self, watch: SpinWatch) -> None:
+        for read in watch.changed():
+            self.add(events.Woken(site=read.site, runs=read.runs))
 
     def note_progress(self) -> None:
         self._strikes = 0

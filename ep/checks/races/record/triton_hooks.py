@@ -4,11 +4,14 @@ Block pointers and descriptors need no hook, since the interpreter turns them in
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import triton
+import triton.language as tl
 from triton._C.libtriton import ir
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
@@ -24,6 +27,8 @@ _SEMS = {"ACQUIRE": "acquire", "RELEASE": "release", "RELAXED": "relaxed", "ACQU
 _SCOPES = {"CTA": "cta", "GPU": "gpu", "SYSTEM": "sys"}
 _OPERATIONS = {"FADD": "add", "UMIN": "min", "UMAX": "max", "XCHG": "exch"}
 _FIRST_THREAD = np.zeros(1, dtype=np.int64)
+# From 3.9 on, the compiler puts a barrier before each release and after each acquire.
+_ORDERS_WHOLE_BLOCK = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
 
 
 def hook_triton(patches: Patches, trace: Trace, recorder: RecordingDevice) -> None:
@@ -33,6 +38,9 @@ def hook_triton(patches: Patches, trace: Trace, recorder: RecordingDevice) -> No
     patches.replace(builder, "create_masked_store", _store)
     patches.replace(builder, "create_atomic_rmw", partial(_atomic_rmw, recorder))
     patches.replace(builder, "create_atomic_cas", partial(_atomic_cas, recorder))
+    patches.replace(builder, "create_atomic_load", partial(_atomic_load, recorder))
+    patches.replace(builder, "create_atomic_store", partial(_atomic_store, recorder))
+    patches.replace(builder, "create_atomic_poll", partial(_atomic_poll, recorder))
     patches.replace(builder, "create_barrier", device.barrier)
 
     def after_exchange(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -86,10 +94,12 @@ def _mask(mask: Any, pointers: Any) -> np.ndarray:
     return data if data.shape == pointers.data.shape else np.broadcast_to(data, pointers.data.shape)
 
 
-def _load(pointers: Any, mask: Any, other: Any, cache_modifier: Any, eviction_policy: Any, is_volatile: bool) -> Any:
+def _load(pointers: Any, mask: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
+    """The cache hints differ between Triton's versions. The last argument says whether the load is volatile."""
+    *hints, is_volatile = (*args, *kwargs.values())
     element = pointers.get_element_ty()
     dtype, wanted = interpreter._get_np_dtype(element), _mask(mask, pointers)
-    sem = "relaxed" if is_volatile or cache_modifier == ir.CACHE_MODIFIER.CV else "weak"
+    sem = "relaxed" if is_volatile or hints[0] == ir.CACHE_MODIFIER.CV else "weak"
     values = device.load(pointers.data, wanted, dtype, sem=sem)
     if other is not None:
         np.copyto(values, other.data, casting="unsafe", where=np.logical_not(wanted))
@@ -101,7 +111,7 @@ def _one_thread(pointers: Any) -> np.ndarray | None:
     return _FIRST_THREAD.reshape(pointers.data.shape) if pointers.data.size == 1 else None
 
 
-def _store(pointers: Any, values: Any, mask: Any, cache_modifier: Any, eviction_policy: Any) -> None:
+def _store(pointers: Any, values: Any, mask: Any, *hints: Any) -> None:
     device.store(pointers.data, values.data, _mask(mask, pointers), threads=_one_thread(pointers))
 
 
@@ -130,20 +140,39 @@ def _atomic(
     compare: np.ndarray | None,
 ) -> np.ndarray:
     returns = current_site().uses_result
-    old = device.atomic(
-        op,
-        pointers.data,
-        values,
-        mask,
-        sem=_SEMS[sem.name],
-        scope=_SCOPES[scope.name],
-        compare=compare,
-        threads=_one_thread(pointers),
-        returns=returns,
-    )
-    # The compiler hands a result that is used to the other threads: a scalar's through shared memory and a barrier.
-    if returns and pointers.data.size == 1:
+    with _ordered(recorder, pointers, sem, scope, returns=returns) as order:
+        return device.atomic(op, pointers.data, values, mask, compare=compare, returns=returns, **order)
+
+
+@contextmanager
+def _ordered(recorder: RecordingDevice, pointers: Any, sem: Any, scope: Any, *, returns: bool) -> Iterator[Any]:
+    """The barriers that the compiler puts around an ordered access. It yields the device's options for the access."""
+    order = _SEMS[sem.name]
+    if _ORDERS_WHOLE_BLOCK and order in ("release", "acq_rel"):
+        recorder.barrier()
+    yield {"sem": order, "scope": _SCOPES[scope.name], "threads": _one_thread(pointers)}
+    # A result that is used goes to the other threads: a scalar's through shared memory and a barrier.
+    if (returns and pointers.data.size == 1) or (_ORDERS_WHOLE_BLOCK and order in ("acquire", "acq_rel")):
         recorder.barrier()
     elif returns:
         recorder.exchange()
-    return old
+
+
+def _atomic_load(recorder: RecordingDevice, pointers: Any, mask: Any, sem: Any, scope: Any) -> Any:
+    element = pointers.get_element_ty()
+    with _ordered(recorder, pointers, sem, scope, returns=True) as order:
+        values = device.load(pointers.data, _mask(mask, pointers), interpreter._get_np_dtype(element), **order)
+    return TensorHandle(values, element)
+
+
+def _atomic_store(recorder: RecordingDevice, pointers: Any, values: Any, mask: Any, sem: Any, scope: Any) -> None:
+    with _ordered(recorder, pointers, sem, scope, returns=False) as order:
+        device.store(pointers.data, values.data, _mask(mask, pointers), **order)
+
+
+def _atomic_poll(recorder: RecordingDevice, pointers: Any, expected: Any, timeout: Any, sem: Any, scope: Any) -> Any:
+    """It never times out, since a rank waits while the others take their turns."""
+    pending = np.ones(pointers.data.shape, dtype=bool)
+    while pending.any():
+        pending &= _atomic_load(recorder, pointers, pending, sem, scope).data != expected.data
+    return TensorHandle(~pending, tl.int1)
