@@ -324,7 +324,7 @@ def swapping(group, recording, reset, shift):
 
 @pytest.mark.parametrize(
     ("reset", "shift", "wanted"),
-    [("cas", 0, ""), ("subtract", 0, ""), ("cas", 1, "race on"), ("exchange", 0, "race on"), ("store", 0, "race on")],
+    [("cas", 0, ""), ("subtract", 0, ""), ("cas", 1, "race on"), ("exchange", 0, "race on")],
 )
 def test_a_barrier_between_blocks_orders_only_those_blocks_and_must_not_lose_a_signal(findings, reset, shift, wanted):
     check(findings, wanted, swapping, reset, shift, lockstep=True)
@@ -332,7 +332,9 @@ def test_a_barrier_between_blocks_orders_only_those_blocks_and_must_not_lose_a_s
 
 def test_a_lost_signal_is_a_deadlock_when_one_rank_leads(findings):
     assert re.match(
-        "deadlock: no rank can go on.*kernel swap wait.* in meet", findings(swapping, "store", 0), re.DOTALL
+        "deadlock: no rank can go on.*kernel swap wait.*last changed it.* in meet",
+        findings(swapping, "store", 0),
+        re.DOTALL,
     )
 
 

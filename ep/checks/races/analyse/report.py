@@ -150,15 +150,29 @@ def _words(repair: Repair) -> str:
     return "one stream does not wait for the other, or for a collective"
 
 
+def _last_change(program: Program, address: int) -> Access | None:
+    for event in reversed(program.events):
+        if isinstance(event, Access) and event.changes:
+            ranges = zip(event.runs.starts, event.runs.ends, strict=True)
+            if any(start <= address < end for start, end in ranges):
+                return event
+    return None
+
+
 def describe_deadlock(program: Program) -> str:
     last: dict[int, Stuck] = {stuck.rank: stuck for stuck in program.of_kind(Stuck)}
     is_full = any(stuck.unstarted for stuck in last.values())
     lines = ["deadlock when only some blocks are resident:" if is_full else "deadlock: no rank can go on."]
     for rank, stuck in sorted(last.items()):
-        who = "the host waits" if stuck.kernel is None else f"{stuck.waiting} blocks of kernel {stuck.kernel} wait"
+        who = "the host waits" if stuck.kernel is None else f"kernel {stuck.kernel} waits"
+        if stuck.waiting > 1:
+            who = f"{stuck.waiting} blocks of kernel {stuck.kernel} wait"
         outside = f", and {stuck.unstarted} more cannot start" if stuck.unstarted else ""
         lines.append(f"  rank {rank}, in {stuck.call}: {who} on {_memory(program, stuck.address)}{outside}")
         lines.append(f"    {place(stuck.site)}")
+        if not is_full and (write := _last_change(program, stuck.address)):
+            launch = program.blocks[write.block].launch
+            lines.append(f"    Rank {launch.rank} last changed it in {launch.call}: {place(write.site)}")
     if is_full:
         lines.append(
             "Missing: a bound on the blocks that wait. They fill the GPU, so what they wait for cannot start:"
