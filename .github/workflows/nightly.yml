@@ -70,6 +70,22 @@ jobs:
           persist-credentials: false
       - run: ci/lowest --torch
 
+  libraries:
+    name: The adapters fit other libraries
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          persist-credentials: false
+      - name: The pinned releases
+        run: ci/python --with test ci/libraries.py
+      - name: The newest releases
+        if: ${{ !cancelled() }}
+        run: ci/python --with test ci/libraries.py --newest
+
   record:
     name: History and issue
     needs: legs

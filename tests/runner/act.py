@@ -25,7 +25,7 @@ RUN_TIMEOUT_S = 900
 PYTHON = f"""
 case " $* " in
 *" ep suite "*"--runner={KEY} "*) set -- "$@" --runner=cpu --placement=cpu --case=combine/rehearsal --launches=4 ;;
-*" ep selftest "* | *compile_kernels.py* | *ci/mutate.py*) exit 0 ;;
+*" ep selftest "* | *compile_kernels.py* | *ci/libraries.py* | *ci/mutate.py*) exit 0 ;;
 esac
 exec "{sys.executable}" "$@"
 """
