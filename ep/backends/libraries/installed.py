@@ -37,6 +37,8 @@ class Library:
     """How to get it: "pip install ..."."""
     least_capability: int | None = None
     """The major compute capability that it needs, or None if it runs without a GPU."""
+    subpackage: str | None = None
+    """The one that has the version, if several projects share the package: "megatron.core"."""
 
     def unavailable(self) -> str | None:
         """Why the adapter cannot run here, or None."""
@@ -54,7 +56,7 @@ class Library:
         if not installed or self.api() is not None:
             return None
         drives = "; ".join(dict.fromkeys(f"{api.versions}, with {api.module}.{api.attribute}" for api in self.apis))
-        found = f"{self.name} {version_of(installed[0].package)}"
+        found = f"{self.name} {version_of(self.subpackage or installed[0].package)}"
         return f"{found} is installed, but this adapter drives only {self.name} {drives}"
 
     def api(self) -> Api | None:
@@ -67,7 +69,7 @@ class Library:
     def describe(self) -> str:
         """Its name and installed version, for reports."""
         api = self.api() or self.apis[0]
-        return f"{self.name} {version_of(api.package)}"
+        return f"{self.name} {version_of(self.subpackage or api.package)}"
 
     def _installed_apis(self) -> list[Api]:
         return [api for api in self.apis if _is_installed(api.package)]

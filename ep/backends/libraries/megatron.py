@@ -22,9 +22,10 @@ from ep.contract.wire import Direction, Wire
 _MODULE = "megatron.core.transformer.moe.token_dispatcher"
 LIBRARY = Library(
     name="Megatron-Core",
-    apis=(Api(_MODULE, "ProcessGroupCollection", "0.15 to 0.19"),),
+    apis=(Api(_MODULE, "ProcessGroupCollection", "0.15 to 0.21"),),
     install="pip install megatron-core",
     least_capability=8,
+    subpackage="megatron.core",
 )
 
 
