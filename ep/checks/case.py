@@ -169,6 +169,11 @@ class Case:
             raise InputError("a rank that has been killed must stay masked")
 
     @property
+    def compares_results(self) -> bool:
+        """The race checker runs a GPU's variant of a kernel, whose FP8 arithmetic the interpreter may round otherwise."""
+        return self.races == "off" or not (self.config.quantisation or self.config.combine_format)
+
+    @property
     def has_masks(self) -> bool:
         return any(round_.masked for round_ in self.rounds)
 

@@ -142,7 +142,10 @@ class CaseLoop:
         wants_result = not self._check.tests_refusals and expected.owed != "refusal"
         if result.refusal and wants_result:
             outcome.untested += 1
-        if result.failure or case.races != "off":  # whose stand-ins for a GPU reach none of its edges
+        if result.failure:
+            return
+        if case.races != "off":  # a stand-in for a GPU reaches none of its edges
+            outcome.trips += case.trips if case.compares_results else 0
             return
 
         if not result.refusal:

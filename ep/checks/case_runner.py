@@ -139,7 +139,7 @@ class CaseRunner:
         if verdict.unjudged:
             return replace(result, unjudged=verdict.unjudged, ends_check=True)
         if verdict.error is None:
-            wrong = _first_wrong_result(verdict.results)
+            wrong = min((each.wrong_result for each in verdict.results if each.wrong_result), default=None)
             if wrong is None:
                 return result
             message = f"{wrong.message}; this was with one rank far ahead, and blocks in a shuffled order"

@@ -77,7 +77,7 @@ class Checker:
         elif outcome.cases == outcome.untested:
             outcome.state = "skipped"
             outcome.message = "; ".join(outcome.notes[:3]) or "it has no case for this backend"
-        elif listed and not self._is_promoted(check):
+        elif listed and not self._is_promoted(check) and not _is_listed_by_chance(check, listed):
             outcome.state = "failed"
             outcome.message = (
                 f"passes, but {self.settings.known_faults} lists it as a known fault ({listed[0].reason}):"
@@ -143,6 +143,21 @@ class Checker:
                     yield case
 
 
+def _is_listed_by_chance(check: Check, listed: Sequence[KnownFault]) -> bool:
+    """Whether it is a race check that only wide entries match, which may be older than the race checks."""
+    return _is_race_check(check.name) and not any(fault.check.startswith("races") for fault in listed)
+
+
+def _is_race_check(name: str) -> bool:
+    return name.startswith("races/")
+
+
+def _note_kernels_never_run(report: Report, kernels: list[str]) -> None:
+    race_checks = [outcome for outcome in report.having("passed") if _is_race_check(outcome.name)]
+    if kernels and race_checks:
+        race_checks[-1].note(f"no race check ran these kernels: {', '.join(kernels)}")
+
+
 def _excuse_if_known(outcome: CheckResult, message: str, listed: Sequence[KnownFault]) -> bool:
     """Mark `outcome` as known if a listed fault has this message."""
     fault = next((fault for fault in listed if fault.message in message), None)
@@ -195,6 +210,7 @@ def run_checks(
                     progress(outcome, len(report.outcomes), len(checks))
                 if stop_early and outcome.state == "failed":
                     break
+    _note_kernels_never_run(report, checker.case_runner.race_judge.kernels_never_run)
     report.facts = checker.case_runner.facts
     # A backend may get a case right that is outside its limits.
     reached = {edge for outcome in report.outcomes for edge in outcome.edges}

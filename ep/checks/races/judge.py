@@ -31,6 +31,12 @@ class RaceJudge:
         # A backend that takes calls on two streams must leave room for the other while it waits.
         self._room = Room(blocks=RESIDENT_BLOCKS, must_not_fill=limits.side_stream and limits.two_buffers)
         self._tried_large: set[tuple[str, str, str]] = set()
+        self._kernels: set[str] = set()
+        self._kernels_run: set[str] = set()
+
+    @property
+    def kernels_never_run(self) -> list[str]:
+        return sorted(self._kernels - self._kernels_run)
 
     def judge(self, case: Case, timeout_s: float) -> RaceVerdict:
         priorities = random.Random(case.rounds[0].seed).sample(range(1, case.ranks + 1), case.ranks)
@@ -68,7 +74,10 @@ class RaceJudge:
             )
             return self._ranks.run(record_case, recording, self._backend, sent, **timing)
 
-        return record_and_judge(self._ranks, run)
+        verdict = record_and_judge(self._ranks, run)
+        self._kernels_run |= verdict.program.kernels()
+        self._kernels.update(*(result.kernels for result in verdict.results))
+        return verdict
 
     def _overfilling_case(self, case: Case, program: Program) -> Case | None:
         config, tokens = case.config, 0

@@ -1,6 +1,8 @@
 """Record a function on the ranks, and say what its trace shows."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -40,8 +42,21 @@ def record_and_judge(ranks: Ranks, run: Callable[[Path], list[Any]]) -> RaceVerd
             results = run(folder)
         except RankError as raised:  # a race or a deadlock may be its cause
             error = raised
-        program = Program(read_events(folder, until=saved_until(folder / BOARD_FILE, ranks.size)))
-    return RaceVerdict(program=program, results=results, **_findings(program, error))
+        with _without_collector():
+            program = Program(read_events(folder, until=saved_until(folder / BOARD_FILE, ranks.size)))
+            return RaceVerdict(program=program, results=results, **_findings(program, error))
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """A trace is many small objects and no garbage, so looking for some is wasted time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _findings(program: Program, error: RankError | None) -> dict[str, Any]:

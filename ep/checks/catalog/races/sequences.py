@@ -13,6 +13,7 @@ from ep.checks.catalog.maps_and_masks import mapped, with_replicas
 
 # On the pretend GPU, a call of _MANY tokens has more blocks than could all signal or wait, and one of _LARGE fills it.
 _MANY, _LARGE = 18, 34
+_PAST_DECODE = {"pr": 136, "nightly": 520}  # tokens, past those at which libraries change to their prefill kernels
 _LONG_ROW = 4224  # past the sizes at which libraries change their tiles
 _PAYLOAD_BYTES = 16
 
@@ -33,7 +34,11 @@ def _case(designer: Designer, wanted: Fields, *rounds: Fields, gpu: str = "own-g
     """The case, if a config fits. A round's `tokens` are repeated over the ranks, and cut to the backend's limit."""
     most = max(max(round_["tokens"]) for round_ in rounds)
     most = min(most, designer.limits.max_tokens or most)
-    config = designer.first_config(wanted | {"max_tokens": most})
+    # A backend's rules may want a round number.
+    max_tokens = next(
+        (size for size in (most, 64, 256, 1024) if size >= most and designer.fits(**wanted, max_tokens=size)), most
+    )
+    config = designer.first_config(wanted | {"max_tokens": max_tokens})
     if config is None:
         return
     limits = designer.limits
@@ -60,20 +65,26 @@ def _case(designer: Designer, wanted: Fields, *rounds: Fields, gpu: str = "own-g
     yield designer.case(*fitted, config=config, races=gpu)
 
 
+def _is_thorough(designer: Designer) -> bool:
+    """The native backend has six variants and many kernels, so the `pr` tier has time for all cases only in one."""
+    return designer.is_main_variant or designer.tier == "nightly" or not designer.target.interpreted
+
+
 def calls(designer: Designer) -> Iterator[Case]:
     """Each form of call, with short rows."""
     designer = _on_ranks(designer, 2)
+    is_thorough = _is_thorough(designer)
     yield from _case(
         designer,
         {},
-        {"tokens": (_MANY, 3)},
+        {"tokens": (_MANY if is_thorough else 6, 3)},
         # Two handles. Their combines follow each other with no dispatch in between.
         {"tokens": (2, 4), "exact": False, "hold": 1},
         {"tokens": (4, 1), "exact": False},
         {"tokens": (3, 2), "call": "split"},
         {"tokens": (2, 3), "call": "stream", "exact": False},
     )
-    if designer.is_main_variant or designer.tier == "nightly":
+    if is_thorough:
         # A rank that gets nothing from a peer has no data to tell it how far that peer has come.
         yield from _case(
             designer,
@@ -82,8 +93,8 @@ def calls(designer: Designer) -> Iterator[Case]:
             {"tokens": (2, 0), "routing": "local"},
             {"tokens": (0, 3), "routing": "one-rank", "target": 0, "again": True},
             {"tokens": (3, 0), "routing": "one-rank", "target": 1, "exact": False},
-            {"tokens": (2, _MANY), "call": "split", "unused": "some"},
-            {"tokens": (3, 2), "routing": "remote", "bias": True},
+            {"tokens": (2, 6), "call": "split", "unused": "some"},
+            {"tokens": (1, 2), "buffer": 1, "bias": True},
         )
 
 
@@ -94,9 +105,11 @@ def long_rows(designer: Designer) -> Iterator[Case]:
     hidden = limits.nearest_hidden(_LONG_ROW)
     wanted = {"hidden": min(hidden, designer.widest_hidden() or hidden)}
     small: list[Fields] = [{"tokens": (1, 2), "exact": False}, {"tokens": (3, 1)}]
-    if designer.is_main_variant or designer.tier == "nightly":
-        yield from _case(designer, wanted, {"tokens": (2, _LARGE)}, *small)
-    yield from _case(designer, wanted, {"tokens": (_MANY, 16), "exact": False}, *small, gpu="shared-gpu")
+    if not _is_thorough(designer):
+        yield from _case(designer, wanted, {"tokens": (6, 1), "exact": False}, gpu="shared-gpu")
+        return
+    yield from _case(designer, wanted, {"tokens": (2, _LARGE)}, small[0])
+    yield from _case(designer, wanted, {"tokens": (_MANY, 16), "call": "split"}, small[1], gpu="shared-gpu")
 
 
 def borrowed(designer: Designer) -> Iterator[Case]:
@@ -116,10 +129,16 @@ def borrowed(designer: Designer) -> Iterator[Case]:
     )
 
 
-def resident_blocks(designer: Designer) -> Iterator[Case]:
-    """A call, and one of twice its size. If more blocks wait in that, the checker goes on to one that fills the GPU."""
+def large(designer: Designer) -> Iterator[Case]:
+    """Calls of many tokens. If more blocks wait in the larger, the checker goes on to one that overfills the GPU."""
     designer = _on_ranks(designer, 2)
-    yield from _case(designer, {}, {"tokens": (_LARGE, _LARGE // 2 - 1), "exact": False})
+    if designer.target.interpreted:  # it asks the pretend GPU for its size, and takes _LARGE for a prefill
+        yield from _case(designer, {}, {"tokens": (_LARGE, 16), "exact": False})
+        return
+    most = _PAST_DECODE.get(designer.tier, _PAST_DECODE["pr"])
+    yield from _case(designer, {}, {"tokens": (most, 16)}, {"tokens": (2, 1)})
+    if designer.limits.sync_free and designer.fixed["mode"] == "throughput":
+        yield from _case(designer, {}, {"tokens": (16, most), "exact": False}, {"tokens": (2, 1), "exact": False})
 
 
 def more_ranks(ranks: int, designer: Designer) -> Iterator[Case]:
@@ -184,7 +203,7 @@ RACES = [
     *in_variants("races/calls", calls, tier="pr"),
     *in_variants("races/borrowed", borrowed, tier="pr", uncommon_tier="nightly"),
     *in_variants("races/long-rows", long_rows, tier="pr", uncommon_tier="nightly"),
-    *in_variants("races/resident-blocks", resident_blocks, tier="pr", uncommon_tier="nightly"),
+    *in_variants("races/large", large, tier="pr", uncommon_tier="nightly"),
     Check(name="races/options", tier="pr", cases=options),
     Check(name="races/ranks/3", tier="pr", cases=lambda designer: more_ranks(3, designer)),
     Check(name="races/masks", tier="pr", cases=masks, concerns=lambda limits: limits.rank_masks),

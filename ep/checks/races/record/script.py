@@ -1,27 +1,36 @@
 """Run a case's rounds on one rank while every hook records."""
 
+from dataclasses import dataclass
+
 import torch
 
 from ep.backends import load
 from ep.checks.case import Case, Trip
 from ep.checks.on_rank.execute import Executor
-from ep.checks.on_rank.scripts import RankResult
 from ep.checks.on_rank.trip_state import TripState
+from ep.checks.on_rank.verifier import WrongResult
+from ep.checks.races.record.kernel_list import kernels_beside
 from ep.checks.races.record.recording import Recording, recorded
 from ep.checks.races.record.trace import Trace
 from ep.contract.group import Group
 
 
-def record_case(group: Group, recording: Recording, backend: str, case: Case) -> RankResult:
+@dataclass(frozen=True, kw_only=True)
+class RecordedResult:
+    wrong_result: WrongResult | None
+    kernels: set[str]  # that the backend has, whether they ran or not
+
+
+def record_case(group: Group, recording: Recording, backend: str, case: Case) -> RecordedResult:
     executor = RecordedExecutor(group, load(backend), case)
     with recorded(group, recording) as trace:
         executor.record(trace)
-    # A GPU's variant of a kernel may convert to FP8 with instructions that the interpreter rounds differently.
-    if not case.config.quantisation and not case.config.combine_format:
+    if case.compares_results:
         executor.verify()
     executor.membership.leave()
     executor.close()
-    return RankResult(wrong_result=min(executor.verifier.wrong_results, default=None))
+    wrong_result = min(executor.verifier.wrong_results, default=None)
+    return RecordedResult(wrong_result=wrong_result, kernels=kernels_beside(trace.kernel_modules))
 
 
 class RecordedExecutor(Executor):

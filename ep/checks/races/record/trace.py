@@ -30,6 +30,7 @@ class Trace:
         self.round: int | None = None
         self.stream = 0  # the current one
         self.streams = {0}
+        self.kernel_modules: set[str] = set()
         self.paused = False  # torch operations go unrecorded
         self._file = (folder / f"{rank}.trace").open("wb")
         self._unsaved: list[events.Event] = []

@@ -58,6 +58,7 @@ def _launch(trace: Trace, recorder: RecordingDevice, launch: Any, executor: Any,
     builder, kernel = interpreter.interpreter_builder, executor.fn
     set_grid_dim = builder.set_grid_dim
     trace.addresses.refresh()
+    trace.kernel_modules.add(kernel.__module__)
     named = {**dict(zip(executor.arg_names, args, strict=False)), **kwargs}
 
     def run_all_blocks(**arguments: Any) -> None:
