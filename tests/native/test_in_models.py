@@ -80,5 +80,5 @@ def test_a_buffer_is_built_from_a_mesh_under_the_meta_device(ranks):
 
 
 def test_every_call_has_a_profiler_range(ranks):
-    calls = {"dispatch", "combine", "start_dispatch", "start_combine", "wait"}
+    calls = {"dispatch", "combine", "start_dispatch", "start_combine", "wait", "dispatch_backward", "combine_backward"}
     assert ranks.run(profiled_ranges, timeout_s=300) == [{f"ep.{call}" for call in calls}] * 2
