@@ -31,7 +31,7 @@ from ep.backends.native.tiles import Machine
 from ep.contract.config import DTYPES, Config
 from ep.kernels.launch import Variant
 
-ARCHITECTURES = (80, 90, 100, 103, 120)
+ARCHITECTURES = (90, 100, 103, 120, 80)  # where any would do, a variant is compiled for the first
 TIMEOUT_S = 600
 
 # The stores by which each kernel publishes flags: one for a first phase, and two kinds for a second.
