@@ -31,6 +31,8 @@ def payloads(designer: Designer) -> Iterator[Case]:
     for config in designer.configs(*(payload_fields(limits, widths) for widths in _PAYLOAD_WIDTHS)):
         # "spread" has rows of zeros, which only their payloads tell apart.
         yield designer.case(*_uneven_rounds(designer, config), {"values": "spread"}, config=config)
+        if designer.is_brief:
+            return
     usual = payload_fields(limits, _PAYLOAD_WIDTHS[0])
     for config in designer.configs(usual):
         strided = [{"strides": strides} for strides in ("wide", "offset", "columns")]
@@ -57,6 +59,8 @@ def fp8_combine(designer: Designer) -> Iterator[Case]:
     config = designer.config(**usual)
     spread = {"values": "spread", "tokens": designer.full_tokens(config)}
     yield designer.case(spread, *_uneven_rounds(designer, config), {"values": "non-finite"}, config=config)
+    if designer.is_brief:
+        return
     forms = [*_call_forms(designer), {"bias": True}, {"unweighted": True}, {"strides": "wide"}]
     yield from _supported(designer, config, [spread | form for form in forms])
 

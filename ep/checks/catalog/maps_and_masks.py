@@ -79,6 +79,8 @@ def _map_cases(designer: Designer, maps: Sequence[Experts]) -> Iterator[Case]:
     configs = list(designer.configs(*map(mapped, maps)))
     for config in configs:
         yield designer.case(*_hard_rounds(designer, config), config=config)
+        if designer.is_brief:
+            return
     if designer.tier == "smoke":
         return
     for config in _with_options(designer, mapped(maps[0])):
@@ -140,6 +142,12 @@ def _one_more_each_time(order: Sequence[int], ranks: int) -> list[Sequence[int]]
 
 
 def silent_ranks(designer: Designer) -> Iterator[Case]:
+    if designer.is_brief:
+        designer.require_two_ranks()
+        masks: list[list[int]] = [[designer.ranks - 1], []] if designer.limits.masked_ranks_rejoin else [[], [0]]
+        for config in list(_mask_configs(designer))[-1:]:
+            yield _masked_case(designer, config, *masks)
+        return
     for sized in _mask_designers(designer):
         last = sized.ranks - 1
         for config in _mask_configs(sized):
@@ -154,10 +162,15 @@ def silent_ranks(designer: Designer) -> Iterator[Case]:
 
 def killed_ranks(designer: Designer) -> Iterator[Case]:
     """Each case costs fresh ranks, so there is one for each config. Rank 0 dies first in the first of them."""
-    for sized in _mask_designers(designer):
+    sizes = list(_mask_designers(designer))
+    if designer.target.interpreted and designer.tier != "nightly":
+        sizes = sizes[-1:]
+    for sized in sizes:
         orders = ([0, sized.ranks - 1], [sized.ranks - 1, 0])
         for config, order in zip(_mask_configs(sized), orders, strict=False):
             yield _masked_case(sized, config, *_one_more_each_time(order, sized.ranks), script="killed-rank")
+            if designer.is_brief:
+                return
 
 
 EXPERT_MAPS = [

@@ -4,7 +4,8 @@ from ep.checks.faults.mutation import Edit, Mutant
 from ep.checks.faults.registry import fault
 
 _FORMATS = "edges/fp8/rank-throughput"
-_FP8_COMBINE = "edges/fp8-combine/expert-throughput"
+_FP8_COMBINE = "edges/fp8-combine/expert-latency"
+_CHAINED_FP8_COMBINE = "edges/fp8-combine/expert-throughput"
 
 
 @fault("fp8-scales", _FORMATS, "scales")
@@ -76,12 +77,12 @@ class KernelDropsShortGroupsScale(Mutant):
     edit = Edit("_packed_pointers", r"group \* GROUP < hidden", "group < hidden // GROUP")
 
 
-@fault("quantised-combine", _FP8_COMBINE, "^combine")
+@fault("quantised-combine", _CHAINED_FP8_COMBINE, "^combine")
 class KernelWeighsPackedChainTwice(Mutant):
     edit = Edit("ep_combine_gather_fp8", r"\(\(route & 1\) == 0\) & ", "")
 
 
-@fault("quantised-combine", _FP8_COMBINE, "^combine")
+@fault("quantised-combine", _CHAINED_FP8_COMBINE, "^combine")
 class KernelPacksOnlyOtherRanksRows(Mutant):
     edit = Edit("ep_combine_stage_fp8", r"\(head & LEADS\) != 0", "(head & 3) == 3")
 

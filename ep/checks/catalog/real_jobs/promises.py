@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from ep.checks.case import Case
-from ep.checks.catalog.design import Check, Designer, Fields, Unfit, in_variants
+from ep.checks.catalog.design import COMMON_VARIANTS, Check, Designer, Fields, Unfit, in_variants
 from ep.contract.config import Config
 
 _LEAST_RANKS = 3  # a sum of two terms is the same in either order
@@ -79,6 +79,8 @@ def _configs(designer: Designer) -> Iterator[Config]:
         if config is None:
             continue
         yield config
+        if designer.target.interpreted and designer.tier != "nightly" and variant not in COMMON_VARIANTS:
+            continue
         others = [replace(config, dtype=torch.float32)] if config.dtype != torch.float32 else []
         if designer.target.nodes(config, designer.ranks) == 1:
             others.append(replace(config, ranks_per_node=1))
