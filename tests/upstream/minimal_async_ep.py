@@ -17,6 +17,7 @@ for operator in (api.dispatch_op, api.combine_op):  # they are registered for CU
 class MinimalAsyncEP:
     limits = ep.Limits(
         layouts=("expert",),
+        dtypes=(torch.bfloat16, torch.float32),
         uneven_experts=False,
         repeated_ids=False,
         unused_slots=False,
