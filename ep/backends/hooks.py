@@ -77,6 +77,11 @@ def caches_compiles(backend: type[Any]) -> bool:
     return bool(getattr(backend, "caches_compiles", False))
 
 
+def has_preload(backend: type[Any]) -> bool:
+    """Whether it has a static `preload()`, which imports a library that is slow to import."""
+    return hasattr(backend, "preload")
+
+
 def has_native_kernels(backend: type[Any]) -> bool:
     """Whether it is `native` or a subclass. Asking that of the class itself would import Triton for every backend."""
     return hasattr(backend, "_kernel_set")

@@ -1,14 +1,15 @@
 """Send one case to the ranks, and say whether the backend gave what it owed."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from ep.backends import load
-from ep.backends.hooks import has_native_kernels
+from ep.backends.hooks import has_native_kernels, has_preload
 from ep.checks.case import Case
 from ep.checks.expectation import Expectation, Target, expectation
-from ep.checks.on_rank.scripts import RankResult, find_gpus, run_case
+from ep.checks.on_rank.scripts import RankResult, find_gpus, preload, run_case
 from ep.checks.on_rank.verifier import WrongResult
 from ep.checks.races.judge import RaceJudge
 from ep.contract.errors import PeerError, Status, UnavailableError
@@ -16,6 +17,7 @@ from ep.contract.limits import Limits
 from ep.contract.printable import storable
 from ep.interpreter import Unmodelled
 from ep.ranks import RankError, Ranks
+from ep.ranks.worker_pool import START_TIMEOUT_S
 from ep.settings import Settings
 from ep.verify.compare import Mismatch
 from ep.verify.round_trip import topology_of
@@ -76,6 +78,7 @@ class CaseRunner:
         self.timeout_s = hang_timeout_s(settings, limits)
         self._next_timeout_factor = 1 if on_cpu or settings.timeout else _FIRST_GPU_CASE_FACTOR
         self._in_sub_groups = False
+        self._preloads = has_preload(load(settings.backend))
         self.race_judge = RaceJudge(settings.backend, limits, ranks)
 
     def expectation(self, case: Case) -> Expectation:
@@ -98,6 +101,9 @@ class CaseRunner:
             self._in_sub_groups = not self._in_sub_groups
             self.ranks.stop()  # a library may rightly serve only one group in the life of a process
         self.ranks.resize(case.world_ranks)
+        if self._preloads:
+            with suppress(RankError):  # the case will meet the same error, and report it
+                self.ranks.run(preload, self.settings.backend, timeout_s=START_TIMEOUT_S)
         self.ranks.start()
         if case.races != "off":
             return self._judge_races(case, expected, limit_s * _RECORDING_FACTOR)

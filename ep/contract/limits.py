@@ -91,6 +91,7 @@ class Limits:
     multi_node_nvlink: bool = False  # the hosts of one NVLink domain, as in a GB200 rack, are one node to it
     checks_input: bool = False  # bad tensors, bad ids and unequal configs raise ep.Error
     bounded_waits: bool = False  # a missing peer raises ep.Error after config.timeout_s
+    plain_results: bool = False  # a kernel can take the pointer of each tensor that dispatch returns
     age_counters: bool = False  # age_counters(round_trips), for tests
     # These two must hold under torch.use_deterministic_algorithms(True), which a backend may take as its switch.
     deterministic: bool = False  # the same inputs give the rows in the same order, and the same bits from combine

@@ -79,6 +79,14 @@ def require_form(
     return value
 
 
+def require_in_memory(what: str, result: object) -> None:
+    """Each tensor among the fields of `result` must have a pointer. The pending result of a collective has none."""
+    fields = enumerate(result) if isinstance(result, tuple | list) else getattr(result, "__dict__", {}).items()
+    for name, value in fields:
+        if isinstance(value, torch.Tensor) and value.numel() and not value.data_ptr():
+            raise Mismatch(f"{what}, {name}: got {type(value).__name__} with a null pointer, wanted a tensor in memory")
+
+
 def require_bits(row_name: RowName, got: torch.Tensor, wanted: torch.Tensor, other: torch.Tensor | None = None) -> None:
     """Each element of `got` must be that of `wanted` bit for bit, or else that of `other`."""
     if torch.equal(bits(got), bits(wanted)):

@@ -59,6 +59,10 @@ class Megatron:
     def unavailable() -> str | None:
         return LIBRARY.unavailable()
 
+    @staticmethod
+    def preload() -> None:
+        LIBRARY.api()
+
     def __init__(self, group: Group, config: Config) -> None:
         self.group, self.config = Group.of(group), config
         group = self.group

@@ -69,6 +69,10 @@ class TorchTitan:
     def unavailable() -> str | None:
         return LIBRARY.unavailable()
 
+    @staticmethod
+    def preload() -> None:
+        LIBRARY.api()
+
     def __init__(self, group: Group, config: Config) -> None:
         self.group, self.config = Group.of(group), config
         admit(self, self.limits, self.group, config)

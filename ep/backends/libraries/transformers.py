@@ -81,12 +81,17 @@ class Transformers:
     limits: ClassVar[Limits] = replace(
         FRAMEWORK_LIMITS,
         rounding_steps=1,
+        plain_results=True,  # its experts may be kernels from the Hub
         fp32_sums=False,  # combine's are in FP32, but the gradient of x is summed in the dtype
     )
 
     @staticmethod
     def unavailable() -> str | None:
         return LIBRARY.unavailable()
+
+    @staticmethod
+    def preload() -> None:
+        LIBRARY.api()
 
     def __init__(self, group: Group, config: Config) -> None:
         self.group, self.config = Group.of(group), config

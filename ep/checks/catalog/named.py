@@ -185,6 +185,12 @@ def uneven_experts(designer: Designer) -> Iterator[Case]:
 
 
 @edge()
+def one_expert_each(designer: Designer) -> Iterator[Case]:
+    """A dimension of one expert changes strides and skips sorts, and the widest jobs run so."""
+    yield designer.case(config=designer.config(num_experts=designer.ranks))
+
+
+@edge()
 def top_k(designer: Designer) -> Iterator[Case]:
     """Each token chooses one expert, and then all of them."""
     counts = [2 * designer.ranks, *sorted(designer.limits.top_ks or ()), designer.ranks]

@@ -41,6 +41,14 @@ def large_offsets(designer: Designer) -> Iterator[Case]:
     yield designer.case({"tokens": designer.full_tokens(config), "routing": "one-rank", "target": 1}, config=config)
 
 
+def large_batch(designer: Designer) -> Iterator[Case]:
+    """The sender's side of the same: one rank's own tokens, and so their slots and results, pass 2**31 elements."""
+    designer = designer.with_ranks(1)  # each further rank would need room for as many
+    config = designer.config(num_experts=2, top_k=1, hidden=7168, max_tokens=2 * _TOKENS_PAST_32_BITS)
+    _require_gpu_memory(designer, bytes_per_rank=10 * config.max_tokens * config.hidden * config.dtype.itemsize)
+    yield designer.case({"tokens": designer.full_tokens(config)}, config=config)
+
+
 def _require_gpu_memory(designer: Designer, *, bytes_per_rank: int) -> None:
     if designer.target.placement == "cpu":
         raise Unfit("it needs a GPU")
@@ -76,6 +84,7 @@ _LATENCY_VARIANTS = [variant for variant in VARIANTS if variant["mode"] == "late
 
 FULL_SIZE = in_variants("full-size", full_size, tier="pr", uncommon_tier="nightly")
 LARGE_OFFSETS = [
+    *in_variants("large-batch", large_batch, tier="nightly", variants=_THROUGHPUT_VARIANTS),
     *in_variants("large-offsets", large_offsets, tier="nightly", variants=_THROUGHPUT_VARIANTS),
     *in_variants(
         "large-offsets",

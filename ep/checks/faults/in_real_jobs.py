@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from ep.checks.faults.hooked import DispatchInputs, Hooked
 from ep.checks.faults.registry import fault
@@ -58,6 +59,25 @@ class LocalIdIsSignedByte(Hooked):
     def after_dispatch(self, got: Dispatched) -> None:
         if got.topk_ids is not None:
             got.topk_ids.masked_fill_(got.topk_ids > 127, -1)
+
+
+@fault(kind="shapes", check="edges/one-expert-each/rank-throughput", says="^combine")
+class OneExpertSkipsTheSort(Hooked):
+    """With one expert on a rank, dispatch skips a sort that combine still undoes."""
+
+    def after_combine(self, out: Tensor) -> None:
+        if self.config.num_experts == self.group.size:
+            out.copy_(out.flip(0))
+
+
+@fault(kind="streams", check="edges/plain/rank-throughput", says="^dispatch.*rows: .*null pointer")
+class RowsStillPending(Hooked):
+    """The rows are a collective's pending result, which is right for torch's operators and null for a kernel."""
+
+    limits = replace(Hooked.limits, plain_results=True)
+
+    def after_dispatch(self, got: Dispatched) -> None:
+        got.rows = AsyncCollectiveTensor(got.rows)
 
 
 @fault(kind="sub-groups", check="sub-groups", says="^dispatch")

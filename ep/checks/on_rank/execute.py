@@ -20,7 +20,7 @@ from ep.contract.group import Group
 from ep.contract.limits import Limits
 from ep.ranks import phase
 from ep.ranks.graphs import capture
-from ep.verify.compare import bits
+from ep.verify.compare import bits, require_in_memory
 from ep.verify.round_trip import RoundTrip, topology_of
 
 # A window is the trips that are executed between two looks at the results.
@@ -156,6 +156,8 @@ class Executor:
             options["exact"] = False
 
         state.raw = self._call("dispatch", state, arguments, options)
+        if self.limits.plain_results:
+            require_in_memory(f"dispatch, rank {self.group.rank}", state.raw)
         state.live = self.buffers[round_.buffer].to_contract(state.raw)
         state.x_after = round_trip.x
         if round_.overwrite:

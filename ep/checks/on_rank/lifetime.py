@@ -1,8 +1,10 @@
 """Scripts for the end of a backend's life: it closes at once, twice, alone, and leaves nothing behind."""
 
 import gc
+import os
 import time
 import warnings
+from contextlib import suppress
 from itertools import pairwise
 
 import psutil
@@ -146,6 +148,23 @@ def _usage(device: torch.device) -> dict[str, int]:
         with open("/proc/self/maps", "rb") as maps:
             usage["memory mappings"] = sum(1 for _ in maps)
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info()
-        usage |= {"bytes allocated on the GPU": torch.cuda.memory_allocated(), "bytes in use on the GPU": total - free}
+        usage["bytes allocated on the GPU"] = torch.cuda.memory_allocated()
+        usage["bytes in use on the GPU"] = _gpu_bytes_in_use(device)
     return usage
+
+
+def _gpu_bytes_in_use(device: torch.device) -> int:
+    """By this process, so that another job's memory is no leak. In a container NVML may know only the whole GPU's."""
+    import pynvml as nvml
+
+    with suppress(nvml.NVMLError):
+        nvml.nvmlInit()
+        try:
+            handle = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+            for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle):
+                if process.pid == os.getpid() and process.usedGpuMemory:
+                    return int(process.usedGpuMemory)
+        finally:
+            nvml.nvmlShutdown()
+    free, total = torch.cuda.mem_get_info()
+    return total - free

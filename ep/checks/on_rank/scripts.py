@@ -62,6 +62,10 @@ _SCRIPTS: dict[str, Callable[[Executor], None]] = {
 _SAME_BITS_SCRIPTS = ("determinism", "batch-invariance")
 
 
+def preload(group: Group, backend: str) -> None:
+    load(backend).preload()
+
+
 def run_case(group: Group, backend: str, case: Case, may_refuse: bool) -> RankResult:
     part = sub_groups.own_part(group, case)
     if part is None:
