@@ -146,7 +146,7 @@ LARGE = [
 ]
 
 
-def large_round_trip(group, config, tokens):
+def round_trip(group, config, tokens):
     ids = routing.uniform(group.size, tokens, config.top_k, config.num_experts)
     trip = RoundTrip.of_routing(group, config, ep.Buffer.limits, ids)
     with ep.Buffer(group, config) as buffer:
@@ -167,4 +167,25 @@ def test_every_element_is_right_in_the_large_tiles():
         for options in LARGE:
             config = ep.Config(num_experts=16, top_k=4, max_tokens=1100, **options)
             for tokens in (1100, 12):
-                assert sum(ranks.run(large_round_trip, config, tokens)) == 2 * tokens * 4
+                assert sum(ranks.run(round_trip, config, tokens)) == 2 * tokens * 4
+
+
+def together(ranks, **options):
+    """All features in one config. A row and its scales end inside a word."""
+    expert_map = [range(rank, 4 * ranks, ranks) for rank in range(ranks)]
+    features = {"layout": "batched", "row_format": "nvfp4", "combine_format": "fp8", "payload_bytes": (3, 8)}
+    return ep.Config(
+        num_experts=4 * ranks, top_k=3, hidden=203, max_tokens=9, expert_map=expert_map, **features, **options
+    )
+
+
+def test_the_features_work_together(three):
+    for ranks_per_node in (None, 1):
+        assert sum(three.run(round_trip, together(3, ranks_per_node=ranks_per_node), 9)) == 3 * 9 * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "each"), [(2, None), (2, 1), (4, 2)])
+def test_the_features_work_together_between_processes(size, each):
+    with Ranks(size, "processes") as ranks:
+        assert sum(ranks.run(round_trip, together(size, ranks_per_node=each), 9)) == size * 9 * 3

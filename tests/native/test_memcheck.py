@@ -16,6 +16,7 @@ class ReadsPastTheRow(Mutant):
     edit = Edit("send_rows", r"live & inside, 0", "live, 0")
 """
 EDGES = ["plain", "nothing-to-send", "full-capacity", "tight-capacity", "stale-padding", "alignment"]
+FEATURES = [f"{name}/batched-latency" for name in ("edges/payloads", "edges/fp8-combine", "maps/replicas")]
 
 
 def memcheck(folder, *options):
@@ -29,8 +30,12 @@ def memcheck(folder, *options):
 
 @pytest.mark.parametrize(
     "checks",
-    [[f"edges/{name}" for name in EDGES], ["edges/odd-hidden", "edges/fp8", "refusals/bad-ids", "refusals/too-many-*"]],
-    ids=["routing", "formats-and-bad-input"],
+    [
+        [f"edges/{name}" for name in EDGES],
+        ["edges/odd-hidden", "edges/fp8", "refusals/bad-ids", "refusals/too-many-*"],
+        FEATURES,
+    ],
+    ids=["routing", "formats-and-bad-input", "features"],
 )
 def test_no_kernel_strays(tmp_path, checks):
     output = memcheck(tmp_path, "--tier=smoke", *(f"--only={name}" for name in checks))
