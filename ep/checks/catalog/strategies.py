@@ -14,6 +14,7 @@ from ep.checks.catalog.sweeps import around
 from ep.checks.expectation import expectation
 from ep.contract.config import DTYPES, Config
 from ep.contract.rounding import round_up
+from ep.verify.replicas import LEAST_HIDDEN
 
 _SIZES = st.one_of(st.integers(1, 40), st.sampled_from(around(8, 16, 32, 64, 128)))
 _HIDDEN_SIZES = st.one_of(_SIZES, st.sampled_from([*around(256, 512, 1024, 2048), 2880]), st.integers(1, 700))
@@ -168,9 +169,57 @@ def gradients(draw: st.DrawFn, designer: Designer) -> Case:
     return Case(config=config, rounds=(round_,), script="gradients")
 
 
+@st.composite
+def placements(draw: st.DrawFn, designer: Designer) -> Case:
+    """Any expert map, under a sequence of masks, as far as the backend has each."""
+    limits, ranks = designer.limits, designer.ranks
+    config = draw(configs(designer, variants_only=False))
+    if limits.expert_maps and draw(st.booleans() if limits.rank_masks else st.just(True)):
+        mapped = replace(config, expert_map=_draw_map(draw, designer, config.num_experts))
+        if mapped.has_replicas:  # their rows are traced by their values
+            mapped = replace(mapped, hidden=limits.nearest_hidden(max(config.hidden, LEAST_HIDDEN)))
+        config = config if limits.refusal(mapped, ranks) else mapped
+    sequence = []
+    masked: set[int] = set()
+    for _ in range(draw(st.integers(1, 3))):
+        round_ = draw(rounds(designer, config, (*_ROUTING_OPTIONS, "bias", "running_counts", "again")))
+        drawn = draw(st.sets(st.integers(0, ranks - 1), max_size=ranks - 1))
+        wanted = drawn if limits.masked_ranks_rejoin else masked | drawn
+        if len(wanted) < ranks:
+            candidate = Case(config=config, rounds=(_with_mask(round_, wanted),))
+            masked = wanted if expectation(candidate, designer.target).owed == "right" else masked
+        sequence.append(_with_mask(round_, masked))
+    return Case(config=config, rounds=tuple(sequence))
+
+
+def _draw_map(draw: st.DrawFn, designer: Designer, experts: int) -> list[list[int]]:
+    limits, ranks = designer.limits, designer.ranks
+    rng = draw(st.randoms(use_true_random=True))
+    by_rank: list[list[int]] = [[] for _ in range(ranks)]
+    for turn, expert in enumerate(rng.sample(range(experts), experts)):
+        by_rank[rng.randrange(ranks) if limits.uneven_experts else turn % ranks].append(expert)
+    if limits.replicas and draw(st.booleans()):
+        for held in by_rank:  # one more on each rank keeps an even map even
+            if others := sorted(set(range(experts)) - set(held)):
+                held.insert(rng.randint(0, len(held)), rng.choice(others))
+    return by_rank
+
+
+def _with_mask(round_: Round, masked: set[int]) -> Round:
+    tokens = tuple(0 if rank in masked else count for rank, count in enumerate(round_.tokens))
+    return replace(round_, tokens=tokens, masked=tuple(sorted(masked)))
+
+
 PROPERTIES = [
     Check(name="properties/round-trip", strategy=round_trips, share=0.1),
     Check(name="properties/routings", strategy=routings, share=0.04),
     Check(name="properties/sequences", strategy=sequences, share=0.08),
     Check(name="properties/gradients", strategy=gradients, share=0.03, tier="pr"),
+    Check(
+        name="properties/placements",
+        strategy=placements,
+        share=0.02,
+        tier="pr",
+        concerns=lambda limits: limits.expert_maps or limits.rank_masks,
+    ),
 ]
