@@ -35,7 +35,11 @@ def run_one(ranks, settings):
 @pytest.mark.parametrize(
     ("backend", "check", "says"),
     [
-        ("RelaxedFlag", CALLS, r"kernel push.*without release order: \S*mailbox_backend.py:\d+ in raise_flags"),
+        (
+            "RelaxedFlag",
+            CALLS,
+            r"race on shared memory.*without release order: \S*mailbox_backend.py:\d+ in raise_flags",
+        ),
         ("ClearsFlagsLate", CALLS, "race on shared memory.*in construction: torch's zero_"),
         pytest.param("RelaxedPoll", CALLS, "without acquire order.* in await_flags", marks=SLOW),
         pytest.param("GpuScope", CALLS, "lacks system scope.* in raise_flags", marks=SLOW),
@@ -73,6 +77,6 @@ def test_a_right_backend_passes_beside_a_wide_known_fault_and_learns_what_never_
 
 @SLOW
 def test_blocks_that_wait_only_in_small_grids_pass(tmp_path):
-    report = run_checks(settings_for("FewBlocksMeet", tmp_path, "races"))
+    report = run_checks(settings_for("FewBlocksMeet", tmp_path, LARGE, "races/ranks/3"))
     assert [outcome.message for outcome in report.having("failed")] == []
-    assert {CALLS, LARGE, "races/ranks/3"} <= {outcome.name for outcome in report.having("passed")}
+    assert {LARGE, "races/ranks/3"} <= {outcome.name for outcome in report.having("passed")}

@@ -132,6 +132,8 @@ def borrowed(designer: Designer) -> Iterator[Case]:
 def large(designer: Designer) -> Iterator[Case]:
     """Calls of many tokens. If more blocks wait in the larger, the checker goes on to one that overfills the GPU."""
     designer = _on_ranks(designer, 2)
+    if not _is_thorough(designer):
+        raise Unfit("in the interpreter, this variant is left to the nightly tier")
     if designer.target.interpreted:  # it asks the pretend GPU for its size, and takes _LARGE for a prefill
         yield from _case(designer, {}, {"tokens": (_LARGE, 16), "exact": False})
         return

@@ -16,6 +16,7 @@ from ep.checks.races.record.trace import Deadlock, Trace
 from ep.ranks import phase
 
 BLOCK_THREAD = "ep-block"
+_FEW_BLOCKS = 8
 
 Index = tuple[int, ...]
 
@@ -77,8 +78,9 @@ class Grid:
 
     def _next_blocks(self, body: Callable[[], None]) -> list[Block]:
         # A waiting block goes on as early as it can, since a flag's later value may carry more order than it needs.
-        # In a large grid, looking at them all before each start would take quadratic time.
-        looked_at = self._spinning[:64] if self._unstarted else self._spinning
+        # Where many wait, though, waking them all for each step of a counter would take quadratic time.
+        is_eager = len(self._spinning) <= _FEW_BLOCKS
+        looked_at = self._spinning if is_eager or not self._unstarted else []
         if woken := [block for block in looked_at if block.watch.has_changed()]:
             return self._take(woken)
         if self._unstarted:
@@ -87,12 +89,15 @@ class Grid:
         if self._outside and self._room.must_not_fill:
             self._trace.add(self._describe())
             raise Deadlock
-        if self._trace.spin_until(lambda: any(block.watch.has_changed() for block in self._spinning), self._describe):
+        if self._trace.spin_until(self._has_changed, self._describe, is_eager=is_eager):
             return []
-        few = self._spinning[:8]
+        few = self._spinning[:_FEW_BLOCKS]
         for block in few:
             block.watch.allow_tries()
         return self._take(few)
+
+    def _has_changed(self) -> bool:
+        return any(block.watch.has_changed() for block in self._spinning)
 
     def _take(self, blocks: list[Block]) -> list[Block]:
         taken = set(blocks)

@@ -20,8 +20,8 @@ from ep.interpreter.device import Unmodelled
 RUNNING, SPINNING, IN_HOST_CALL, FINISHED = range(4)
 
 # Each rank's words.
-_STATE, _PRIORITY, _TOKEN, _HEARTBEAT, _CHANGES, _BUSY, _PASSED_OVER, _UNSAVED_SINCE, _THREAD = range(9)
-_RANK_WORDS = 9
+_STATE, _PRIORITY, _TOKEN, _HEARTBEAT, _CHANGES, _BUSY, _PASSED_OVER, _UNSAVED_SINCE, _THREAD, _IS_EAGER = range(10)
+_RANK_WORDS = 10
 
 _SHORTEST_SLEEP_S, _LONGEST_SLEEP_S = 0.0002, 0.004
 # A rank that is silent for so long in host code may be waiting in a way that no hook sees, and is passed over.
@@ -139,11 +139,13 @@ class Board:
         return None
 
     def note_change(self, is_signal: bool) -> None:
-        """This rank has changed shared memory. Spinning ranks look after a signal, or else when this one blocks."""
+        """This rank has changed shared memory. Spinning ranks look when it blocks, and eager ones at each signal."""
         self._own[_CHANGES] += 1
         self._must_wake = True
         if is_signal:
-            self._wake_others()
+            for other in self._others:
+                if other[_STATE] == SPINNING and other[_IS_EAGER]:
+                    other[_STATE] = RUNNING
             if self._lockstep:
                 self._own[_PRIORITY] = min((other[_PRIORITY] for other in self._others), default=0) - 1
 
@@ -158,10 +160,11 @@ class Board:
                 if other[_STATE] == SPINNING:
                     other[_STATE] = RUNNING
 
-    def spin_until(self, has_changed: Callable[[], bool]) -> bool:
+    def spin_until(self, has_changed: Callable[[], bool], *, is_eager: bool) -> bool:
         """Let the others go until what this rank polls has changed. False if none is left that could change it."""
         self.take_turn()
         self._wake_others()
+        self._own[_IS_EAGER] = is_eager
         while not has_changed():
             self._own[_STATE] = SPINNING
             is_stuck = self._sleep_until_woken(has_changed)

@@ -115,13 +115,15 @@ class Trace:
             yield
         self.addresses.refresh()
 
-    def spin_until(self, has_changed: Callable[[], bool], describe: Callable[[], events.Stuck]) -> bool:
+    def spin_until(
+        self, has_changed: Callable[[], bool], describe: Callable[[], events.Stuck], *, is_eager: bool = True
+    ) -> bool:
         """Block until what this rank polls has changed. If it returns False, the caller polls for a while regardless.
 
         A loop that only looked like a wait then comes to its end, and one that counts its tries gives up.
         """
         self.save()
-        if self.board.spin_until(has_changed):
+        if self.board.spin_until(has_changed, is_eager=is_eager):
             return True
         changes = self.board.changes()
         self._strikes = self._strikes + 1 if changes == self._changes_at_strike else 1
