@@ -170,7 +170,7 @@ class Case:
 
     @property
     def compares_results(self) -> bool:
-        """The race checker runs a GPU's variant of a kernel, whose FP8 arithmetic the interpreter may round otherwise."""
+        """The race checker runs a GPU's kernel variants, whose FP8 arithmetic the interpreter may get wrong."""
         return self.races == "off" or not (self.config.quantisation or self.config.combine_format)
 
     @property

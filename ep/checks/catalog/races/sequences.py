@@ -16,6 +16,7 @@ _MANY, _LARGE = 18, 34
 _PAST_DECODE = {"pr": 136, "nightly": 520}  # tokens, past those at which libraries change to their prefill kernels
 _LONG_ROW = 4224  # past the sizes at which libraries change their tiles
 _PAYLOAD_BYTES = 16
+_PLANNED_BY_EXPERT = {"layout": "expert", "mode": "throughput"}  # whose plan takes several blocks soonest
 
 
 def _on_ranks(designer: Designer, wanted: int) -> Designer:
@@ -77,10 +78,10 @@ def calls(designer: Designer) -> Iterator[Case]:
     yield from _case(
         designer,
         {},
-        {"tokens": (_MANY if is_thorough else 6, 3)},
+        {"tokens": (_MANY if is_thorough or designer.fixed == _PLANNED_BY_EXPERT else 6, 3)},
         # Two handles. Their combines follow each other with no dispatch in between.
         {"tokens": (2, 4), "exact": False, "hold": 1},
-        {"tokens": (4, 1), "exact": False},
+        {"tokens": (1, _MANY if is_thorough else 4), "exact": False},
         {"tokens": (3, 2), "call": "split"},
         {"tokens": (2, 3), "call": "stream", "exact": False},
     )
@@ -165,6 +166,8 @@ def nodes(designer: Designer) -> Iterator[Case]:
     for variant in variants if designer.tier == "nightly" else variants[:1]:
         wanted = variant | {"ranks_per_node": designer.pretend_node_size()}
         yield from _case(designer, wanted, {"tokens": (2, 1, 0), "hold": 1}, {"tokens": (1, 0, 2), "call": "split"})
+        for combine_format in designer.limits.combine_formats:
+            yield from _case(designer, wanted | {"combine_format": combine_format}, {"tokens": (1, 0, 1)})
 
 
 def options(designer: Designer) -> Iterator[Case]:

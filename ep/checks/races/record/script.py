@@ -9,8 +9,10 @@ from ep.checks.case import Case, Trip
 from ep.checks.on_rank.execute import Executor
 from ep.checks.on_rank.trip_state import TripState
 from ep.checks.on_rank.verifier import WrongResult
+from ep.checks.races.events import FIRST_THREAD, Access
 from ep.checks.races.record.kernel_list import kernels_beside
 from ep.checks.races.record.recording import Recording, recorded
+from ep.checks.races.record.sites import current_site
 from ep.checks.races.record.trace import Trace
 from ep.contract.group import Group
 
@@ -69,7 +71,18 @@ class RecordedExecutor(Executor):
             self._trace.board.reverse_priority()
         self._dispatches += 1
         self._trace.call, self._trace.round = f"dispatch ({state.trip})", state.trip.number
+        self._make_inputs_now(state)
         super().dispatch(state)
+
+    def _make_inputs_now(self, state: TripState) -> None:
+        """They were drawn ahead. In a model the kernel just before has written them, and may not have ended yet."""
+        trace = self._trace
+        with trace.host_launch("the router") as block:
+            for tensor in (*state.inputs().values(), *state.round_trip.payloads):
+                runs = trace.addresses.span(tensor.data_ptr(), tensor.nbytes)
+                trace.add(
+                    Access(block=block, site=current_site(), threads=FIRST_THREAD, runs=runs, writes=True, changes=True)
+                )
 
     def _run_experts(self, state: TripState) -> torch.Tensor:
         self._trace.call, self._trace.round = f"the experts ({state.trip})", state.trip.number
