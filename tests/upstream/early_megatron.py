@@ -1,8 +1,11 @@
-"""Megatron-Core's dispatchers before they had their present interface. docs/peers.md has the commands."""
+"""Megatron-Core's dispatchers before they had their present interface, on CPU ranks. docs/peers.md has the commands."""
 
 from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.transformer.moe import token_dispatcher
 from torch.nn.functional import pad
@@ -12,7 +15,7 @@ from ep.backends.adapting import require_room
 from ep.backends.libraries.frameworks import with_counts
 
 LIMITS = ep.Limits(
-    placements=("processes", "gpus"),
+    placements=("cpu",),
     layouts=("expert",),
     uneven_experts=False,
     refuses_other_ids=False,
@@ -25,7 +28,31 @@ LIMITS = ep.Limits(
 )
 
 
+@cache
+def stand_in_for_cuda():
+    """Replace the device, and the three calls that a CPU or Gloo lacks: integer histc, and two uneven collectives."""
+    histc, all_gather = torch.histc, dist.all_gather
+
+    def uneven_all_gather(parts, own, group=None):
+        if not own.is_floating_point():
+            return all_gather(parts, own, group=group)
+        parts[group.rank()].copy_(own)
+        for source, part in enumerate(parts):
+            dist.broadcast(part, group_src=source, group=group)
+
+    def uneven_reduce_scatter(own, parts, group):
+        whole = torch.cat(parts)
+        dist.all_reduce(whole, group=group)
+        own.copy_(whole.split([len(part) for part in parts])[group.rank()])
+
+    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.current_stream = lambda: SimpleNamespace(synchronize=lambda: None)
+    torch.histc = lambda ids, **options: histc(ids.float(), **options)
+    dist.all_gather, dist.reduce_scatter = uneven_all_gather, uneven_reduce_scatter
+
+
 def layer_config(config, **sizes):
+    stand_in_for_cuda()
     if not parallel_state.model_parallel_is_initialized():
         parallel_state.initialize_model_parallel(**sizes)
     layer = token_dispatcher.TransformerConfig(
