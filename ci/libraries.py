@@ -40,6 +40,7 @@ class Library:
     """For a library that needs a GPU, the tests of its adapter's calls against its signatures."""
     unneeded: str = ""
     """A pattern of the dependencies that are left out, because nothing that is imported needs them."""
+    also_needs: tuple[str, ...] = ()
     least_python: tuple[int, int] = (3, 11)
     """That of its wheels. Under an older Python, their Python code is used all the same."""
 
@@ -61,7 +62,7 @@ LIBRARIES = (
         tests=(f"{TESTS}/test_flashinfer_signatures.py",),
         unneeded="cuda-tile|nccl.*|nvidia-cudnn-frontend|nvidia-cutlass-dsl",
     ),
-    Library(package="nccl-extensions", tests=(f"{TESTS}/test_nccl_ep_signatures.py",)),
+    Library(package="nccl-extensions", tests=(f"{TESTS}/test_nccl_ep_signatures.py",), also_needs=("cuda-bindings",)),
     Library(
         package="sgl-deep-ep",
         tests=(
@@ -121,7 +122,9 @@ def install_pinned(environment: Environment) -> None:
 
 def install_newest(environment: Environment, library: Library) -> None:
     python = "{}.{}".format(*max(sys.version_info[:2], library.least_python))
-    environment.install("--no-deps", f"--target={environment.packages}", f"--python-version={python}", library.package)
+    # Unless it ignores Requires-Python, pip goes back to an older release without a word.
+    for_python = [f"--python-version={python}", "--ignore-requires-python"]
+    environment.install("--no-deps", f"--target={environment.packages}", *for_python, library.package)
     requirements = map(Requirement, environment.distribution(library.package).requires or ())
     needed = [
         str(requirement)
@@ -129,7 +132,8 @@ def install_newest(environment: Environment, library: Library) -> None:
         if not re.fullmatch(f"torch|{library.unneeded}", canonicalize_name(requirement.name))
         and (requirement.marker is None or requirement.marker.evaluate({"extra": ""}))
     ]
-    environment.install(f"torch=={metadata.version('torch')}", *needed)  # so that nothing brings another torch
+    same_torch = f"torch=={metadata.version('torch')}"  # so that nothing brings another
+    environment.install(same_torch, *needed, *library.also_needs)
 
 
 def passes_tests(environment: Environment, tests: tuple[str, ...]) -> bool:

@@ -33,6 +33,9 @@ def _allowed_by_limits(target: Target) -> dict[str, bool]:
     hidden_sizes = limits.hidden_sizes or (limits.hidden_multiple, 3 * limits.hidden_multiple)
     most_rows = _MANY_RANKS * limits.max_tokens if limits.max_tokens else None
     return {
+        "zero-qps": designer.fits(num_qps=0, ranks_per_node=None),
+        "one-qp": designer.fits(num_qps=1),
+        "more-lanes-than-tokens": designer.fits(num_qps=5),
         "unused-slot": limits.unused_slots,
         "unused-token": limits.unused_slots,
         "sync-free": bool(sync_free),
