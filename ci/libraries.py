@@ -144,23 +144,23 @@ def passes_tests(environment: Environment, tests: tuple[str, ...]) -> bool:
     return ElementTree.parse(report).find(".//skipped") is None
 
 
-def passes_checks(environment: Environment, backend: str, tier: str) -> bool:
-    out = environment.folder / "out"
-    return environment.succeeds(
-        "ep", "check", f"--backend={backend}", "--placement=cpu", f"--tier={tier}", f"--out={out}"
-    )
+def passes_checks(environment: Environment, backend: str, options: argparse.Namespace) -> bool:
+    words = [f"--backend={backend}", "--placement=cpu", f"--tier={options.tier}", f"--out={environment.folder / 'out'}"]
+    if options.budget:
+        words.append(f"--budget={options.budget}")
+    return environment.succeeds("ep", "check", *words)
 
 
-def try_library(library: Library, *, newest: bool, tier: str) -> tuple[int, str]:
+def try_library(library: Library, options: argparse.Namespace) -> tuple[int, str]:
     """The exit status that it earns, and its line in the report."""
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="ep-library-") as folder:
         environment = Environment(Path(folder))
         try:
-            if newest:
-                install_newest(environment, library)
-            else:
+            if options.newest is None:
                 install_pinned(environment)
+            else:
+                install_newest(environment, library)
         except InstallError:
             return COULD_NOT_JUDGE, f"{library.package} could not be installed"
         name = f"{library.package} {environment.distribution(library.package).version}"
@@ -169,8 +169,8 @@ def try_library(library: Library, *, newest: bool, tier: str) -> tuple[int, str]
             what = "the signature tests"
             passed = passes_tests(environment, library.tests)
         else:
-            what = f"the {tier} tier on CPU ranks"
-            failing = [backend for backend in library.backends if not passes_checks(environment, backend, tier)]
+            what = f"the {options.tier} tier on CPU ranks"
+            failing = [backend for backend in library.backends if not passes_checks(environment, backend, options)]
             passed = not failing
     took = f"{time.monotonic() - started:.0f} s"
     if passed:
@@ -182,12 +182,12 @@ def main() -> int:
     by_name = {library.package: library for library in LIBRARIES}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tier", choices=("smoke", "pr", "nightly"), default="pr")
+    parser.add_argument("--budget", type=float, help="as for ep check")
     parser.add_argument("--newest", nargs="*", choices=list(by_name), metavar="PACKAGE", help=", ".join(by_name))
     options = parser.parse_args()
-    newest = options.newest is not None
-    libraries = [by_name[name] for name in options.newest or by_name] if newest else PINNED
+    libraries = PINNED if options.newest is None else [by_name[name] for name in options.newest or by_name]
 
-    results = [try_library(library, newest=newest, tier=options.tier) for library in libraries]
+    results = [try_library(library, options) for library in libraries]
     report = "".join(f"- {line}\n" for _, line in results)
     print(f"\n{report}", end="")
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
