@@ -72,14 +72,17 @@ class Designer:
         return self.fixed in self.supported_variants()[:1]
 
     @property
+    def is_slow(self) -> bool:
+        """Whether interpreted kernels leave this tier time for only the cases that matter most."""
+        return self.target.interpreted and self.tier != "nightly"
+
+    @property
     def is_brief(self) -> bool:
         """Whether an optional feature gets only its first case here.
 
         Interpreted kernels are slow, so `pr` has time for all cases only in the common variants, and `smoke` in none.
         """
-        if not self.target.interpreted or self.tier == "nightly":
-            return False
-        return self.tier == "smoke" or self.fixed not in COMMON_VARIANTS
+        return self.is_slow and (self.tier == "smoke" or self.fixed not in COMMON_VARIANTS)
 
     def supported_variants(self) -> list[Fields]:
         """Those for which a config fits. The backend's rules may forbid a pair of a declared layout and mode."""

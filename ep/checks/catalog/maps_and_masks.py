@@ -69,7 +69,7 @@ def _with_options(designer: Designer, fields: Fields) -> Iterator[Config]:
     limits = designer.limits
     if limits.expert_alignment:
         yield from designer.configs(fields | {"expert_alignment": 4})
-    for row_format in limits.row_formats:
+    for row_format in limits.row_formats[-1:] if designer.is_slow else limits.row_formats:
         yield from designer.configs(fields | row_format.config_fields | {"hidden": limits.nearest_hidden(256)})
     if limits.multi_node and designer.ranks > 1 and designer.target.hosts == 1:
         yield from designer.configs(fields | {"ranks_per_node": designer.pretend_node_size()})
@@ -116,10 +116,10 @@ def _masked_case(designer: Designer, config: Config, *masks: Sequence[int], scri
 
 
 def _mask_designers(designer: Designer) -> Iterator[Designer]:
-    """The run's own ranks and, if those are too few to show much, more of them."""
+    """The run's own ranks and, if those are too few to show much, more of them. Slow kernels get only one of the two."""
     if designer.tier == "smoke":
         designer.require_two_ranks()
-    if designer.ranks > 1:
+    if designer.ranks >= (_MASK_RANKS if designer.is_slow and designer.tier != "smoke" else 2):
         yield designer
     if designer.ranks < _MASK_RANKS and designer.tier != "smoke":
         counts = [count for count in designer.limits.rank_counts or [_MASK_RANKS] if count >= _MASK_RANKS]
@@ -162,10 +162,7 @@ def silent_ranks(designer: Designer) -> Iterator[Case]:
 
 def killed_ranks(designer: Designer) -> Iterator[Case]:
     """Each case costs fresh ranks, so there is one for each config. Rank 0 dies first in the first of them."""
-    sizes = list(_mask_designers(designer))
-    if designer.target.interpreted and designer.tier != "nightly":
-        sizes = sizes[-1:]
-    for sized in sizes:
+    for sized in _mask_designers(designer):
         orders = ([0, sized.ranks - 1], [sized.ranks - 1, 0])
         for config, order in zip(_mask_configs(sized), orders, strict=False):
             yield _masked_case(sized, config, *_one_more_each_time(order, sized.ranks), script="killed-rank")

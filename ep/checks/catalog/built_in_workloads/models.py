@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from ep.checks.case import Case
-from ep.checks.catalog.design import Check, Designer, Fields
+from ep.checks.catalog.design import BASIC_VARIANTS, Check, Designer, Fields
 from ep.contract.config import MODES, Config
 from ep.workloads.models import MODELS, Model
 
@@ -24,11 +24,13 @@ def model_shape(model: Model, designer: Designer) -> Iterator[Case]:
     limits = designer.limits
     variants = [
         shape | variant
-        for variant in designer.variants
+        for variant in (BASIC_VARIANTS if designer.is_slow else designer.variants)
         if variant["layout"] in limits.layouts and variant["mode"] in limits.modes
     ]
     configs = [_config(designer, variant) for variant in variants]
     row_formats = [row_format for row_format in limits.row_formats if model.hidden % row_format.group == 0]
+    if designer.is_slow:
+        row_formats = row_formats[: len(MODES)]
     for turn in range(max(len(row_formats), len(MODES)) if row_formats else 0):
         quantised, mode = row_formats[turn % len(row_formats)].config_fields, MODES[turn % len(MODES)]
         own_mode_first = sorted(variants, key=lambda variant: variant["mode"] != mode)

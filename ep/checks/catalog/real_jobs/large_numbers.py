@@ -32,7 +32,7 @@ def many_experts(designer: Designer) -> Iterator[Case]:
     if most.num_experts <= 16 * designer.ranks:
         raise Unfit("the backend takes at most 16 experts on a rank")
     counts = [most.num_experts]
-    if designer.tier != "smoke" and not designer.limits.compiles_each_shape and not _is_slow(designer):
+    if designer.tier != "smoke" and not designer.limits.compiles_each_shape and not designer.is_slow:
         on_the_way = [count * designer.ranks for count in _LOCAL_EXPERTS_ON_THE_WAY]
         counts = [count for count in on_the_way if count < most.num_experts] + counts
     for experts in counts:
@@ -41,7 +41,7 @@ def many_experts(designer: Designer) -> Iterator[Case]:
 
 def narrow_fields(designer: Designer) -> Iterator[Case]:
     """The most tokens for one expert, and then the highest ids in the most slots."""
-    most_tokens = _TOKENS_PAST_8_BITS if _is_slow(designer) else max(_TOKENS)
+    most_tokens = _TOKENS_PAST_8_BITS if designer.is_slow else max(_TOKENS)
     yield _to_one_expert(designer, _with_most_tokens(designer, most_tokens, least=_TOKENS_PAST_8_BITS))
 
     experts = _largest(designer, "num_experts", [round_up(count, designer.ranks) for count in _EXPERTS]).num_experts
@@ -64,7 +64,7 @@ def forwarded(designer: Designer) -> Iterator[Case]:
     if designer.target.placement == "processes" and designer.tier != "nightly":
         raise Unfit("processes on one GPU take turns, so this is left to the nightly tier")
     four_ranks = designer.with_ranks(4)
-    for variant in [LATENCY_VARIANT] if _is_slow(designer) else designer.variants:
+    for variant in [LATENCY_VARIANT] if designer.is_slow else designer.variants:
         nodes = replace(four_ranks, fixed=variant | {"ranks_per_node": 2})
         if nodes.first_config({}) is None:
             continue
@@ -91,11 +91,6 @@ def _on_pretend_nodes(make_cases: MakeCases) -> MakeCases:
         yield from make_cases(nodes)
 
     return cases
-
-
-def _is_slow(designer: Designer) -> bool:
-    """Whether interpreted kernels leave this tier time for only the cases that matter most."""
-    return designer.target.interpreted and designer.tier != "nightly"
 
 
 def _largest(designer: Designer, name: str, sizes: list[int], **others: int) -> Config:

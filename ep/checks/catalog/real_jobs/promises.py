@@ -45,7 +45,7 @@ def batch_invariance(designer: Designer) -> Iterator[Case]:
 def old_counters(designer: Designer) -> Iterator[Case]:
     """The counters wrap halfway through each case: after an odd number of round trips, and after an even one."""
     _require(designer, "age_counters")
-    if designer.target.interpreted and designer.tier != "nightly":  # each round trip is slow, the more so with a delay
+    if designer.is_slow:  # each round trip is slow, the more so with a delay
         yield designer.case({"repeats": 3}, script="old-counters")
         return
     tokens = designer.full_tokens(designer.config())
@@ -79,7 +79,7 @@ def _configs(designer: Designer) -> Iterator[Config]:
         if config is None:
             continue
         yield config
-        if designer.target.interpreted and designer.tier != "nightly" and variant not in COMMON_VARIANTS:
+        if designer.is_slow and variant not in COMMON_VARIANTS:
             continue
         others = [replace(config, dtype=torch.float32)] if config.dtype != torch.float32 else []
         if designer.target.nodes(config, designer.ranks) == 1:

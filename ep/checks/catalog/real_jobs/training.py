@@ -39,7 +39,7 @@ def recomputation(designer: Designer) -> Iterator[Case]:
 
 def _has_one_trip(designer: Designer) -> bool:
     """Interpreted kernels are slow, so below the nightly tier they get little time in the uncommon variants."""
-    return designer.target.interpreted and designer.tier != "nightly" and designer.fixed not in COMMON_VARIANTS
+    return designer.is_slow and designer.fixed not in COMMON_VARIANTS
 
 
 BACKWARD = [
