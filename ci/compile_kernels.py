@@ -174,8 +174,8 @@ def _options() -> Iterator[tuple[list[Shape], tuple[int, ...], dict[str, Any]]]:
 def _configs() -> Iterator[tuple[Shape, Config]]:
     for shapes, hidden_sizes, fields in _options():
         for shape, hidden, mode in itertools.product(shapes, hidden_sizes, Buffer.limits.modes):
-            sizes = {"num_experts": shape.experts, "top_k": shape.top_k, "hidden": hidden, "max_tokens": 4096}
-            yield shape, Config(**sizes | fields | {"mode": mode})
+            options = fields | {"mode": mode}
+            yield shape, Config(num_experts=shape.experts, top_k=shape.top_k, hidden=hidden, max_tokens=4096, **options)
 
 
 @cache

@@ -116,7 +116,7 @@ def _masked_case(designer: Designer, config: Config, *masks: Sequence[int], scri
 
 
 def _mask_designers(designer: Designer) -> Iterator[Designer]:
-    """The run's own ranks and, if those are too few to show much, more of them. Slow kernels get only one of the two."""
+    """The run's own ranks and, if those are too few to show much, more of them. Slow kernels get only the latter."""
     if designer.tier == "smoke":
         designer.require_two_ranks()
     if designer.ranks >= (_MASK_RANKS if designer.is_slow and designer.tier != "smoke" else 2):
