@@ -60,32 +60,32 @@ class Builder:
 
     # Memory
 
-    def create_load(self, pointers: Any, cache: Any, eviction: Any, is_volatile: bool) -> Any:
-        return self.create_masked_load(pointers, _everywhere(pointers), None, cache, eviction, is_volatile)
+    def create_load(self, pointers: Any, *hints: Any) -> Any:
+        return self.create_masked_load(pointers, _everywhere(pointers), None, *hints)
 
-    def create_masked_load(
-        self, pointers: Any, mask: Any, other: Any, cache: Any, eviction: Any, volatile: bool
-    ) -> Any:
+    def create_masked_load(self, pointers: Any, mask: Any, other: Any, *hints: Any) -> Any:
+        """The cache hints differ between Triton's versions. The last says whether the load is volatile."""
+        cache, volatile = hints[0], hints[-1]
         if _depends_on_thread(pointers, mask, other) and _is_scalar(pointers):
             loaded = _load_in_each_thread(pointers, mask, other, volatile)
         elif threads.diverged():
             with _active_threads():
-                loaded = interpreter_builder.create_masked_load(pointers, _held(mask), other, cache, eviction, volatile)
+                loaded = interpreter_builder.create_masked_load(pointers, _held(mask), other, *hints)
         else:
-            loaded = interpreter_builder.create_masked_load(pointers, mask, other, cache, eviction, volatile)
+            loaded = interpreter_builder.create_masked_load(pointers, mask, other, *hints)
         turns.note_read(pointers.data, loaded.data, is_poll=volatile or cache == ir.CACHE_MODIFIER.CV)
         return loaded
 
-    def create_store(self, pointers: Any, values: Any, cache: Any, eviction: Any) -> None:
-        self.create_masked_store(pointers, values, _everywhere(pointers), cache, eviction)
+    def create_store(self, pointers: Any, values: Any, *hints: Any) -> None:
+        self.create_masked_store(pointers, values, _everywhere(pointers), *hints)
 
-    def create_masked_store(self, pointers: Any, values: Any, mask: Any, cache: Any, eviction: Any) -> None:
+    def create_masked_store(self, pointers: Any, values: Any, mask: Any, *hints: Any) -> None:
         if not _depends_on_thread(pointers, values, mask):
-            interpreter_builder.create_masked_store(pointers, values, mask, cache, eviction)
+            interpreter_builder.create_masked_store(pointers, values, mask, *hints)
             return
         pointers, values, mask = map(_of_first_thread, (pointers, values, mask))
         with _active_threads():
-            interpreter_builder.create_masked_store(pointers, values, _held(mask, by_first=True), cache, eviction)
+            interpreter_builder.create_masked_store(pointers, values, _held(mask, by_first=True), *hints)
 
     def create_atomic_rmw(self, operation: Any, pointers: Any, values: Any, mask: Any, sem: Any, scope: Any) -> Any:
         if _depends_on_thread(pointers, values, mask):

@@ -29,6 +29,7 @@ def install() -> None:
     torch_symmetric_memory.get_symm_mem_workspace = _workspace  # type: ignore[assignment]
 
     interpreter.interpreter_semantic.builder = Builder()
+    interpreter.TritonSemantic = lambda builder: interpreter.interpreter_semantic  # 3.6 makes one for each builtin
     interpreter.FunctionRewriter._transform_ast = _transform
     interpreter.InterpretedFunction.run = _run
     interpreter.InterpreterOptions.num_warps = property(lambda _: device.num_threads() // device.WARP_THREADS)
