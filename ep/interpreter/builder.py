@@ -106,6 +106,14 @@ class Builder:
         turns.note_read(pointers.data, old.data, is_poll=True)
         return old
 
+    # Dependent launch, which is inline PTX before Triton 3.9
+
+    def create_grid_dependency_wait(self) -> None:
+        device.await_earlier_grids()
+
+    def create_grid_dependency_launch_dependents(self) -> None:
+        device.admit_next_grid()
+
     # Code that is not Triton's
 
     def create_inline_asm(self, text: str, constraints: str, values: Any, types: Any, is_pure: bool, pack: int) -> Any:

@@ -119,6 +119,10 @@ def _possible_repairs(program: Program, race: Race) -> Iterator[Repair]:
     for block in program.blocks.values():
         if block.launch.dependent:
             yield Repair("grid-wait", block.launch.name)
+    # A plain load beside a proper poll only says what to wait for, such as the last count.
+    with_polls = {
+        access.block for access in program.of_kind(Access) if access.sem != "weak" and program.is_poll(access)
+    }
     for at in range(race.earlier, race.later + 1):
         event = program.events[at]
         if isinstance(event, events.Fence):
@@ -127,7 +131,8 @@ def _possible_repairs(program: Program, race: Race) -> Iterator[Repair]:
             yield Repair("scope", event.site)
             if event.changes:
                 yield from (Repair(kind, event.site) for kind in ("release", "barrier-before"))
-            if program.is_poll(event) or (event.reads and event.sem != "weak" and event.returns):
+            is_plain_poll = program.is_poll(event) and event.block not in with_polls
+            if is_plain_poll or (event.reads and event.sem != "weak" and event.returns):
                 yield from (Repair(kind, event.site) for kind in ("acquire", "barrier-after"))
 
 
