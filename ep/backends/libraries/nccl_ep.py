@@ -17,15 +17,16 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
-from ep.backends.adapting import OwnHandle, admit, require_room, require_scales, still_open, take_rows
+from ep.backends.adapting import OwnHandle, admit, has_rdma_nic, require_room, require_scales, still_open, take_rows
 from ep.backends.libraries.installed import Api, Library
 from ep.contract.config import Config
 from ep.contract.dispatched import Dispatched
-from ep.contract.errors import StateError
+from ep.contract.errors import StateError, UnsupportedError
 from ep.contract.group import Group
 from ep.contract.limits import Limits
 from ep.contract.rounding import ceil_div
 from ep.contract.wire import Direction, Wire
+from ep.transport.nodes import find_topology
 
 NCCL_EP = Library(
     name="NCCL EP",
@@ -45,6 +46,10 @@ def _is_low_latency(config: Config) -> bool:
 
 def _has_unaligned_scales(config: Config, ranks: int) -> bool:
     return config.quantisation is not None and config.quantisation.scale_bytes(config.hidden) % 16 != 0
+
+
+def _lacks_network(config: Config, ranks: int) -> bool:
+    return (config.ranks_per_node or ranks) < ranks and not has_rdma_nic()
 
 
 def _has_too_few_sms(config: Config, ranks: int) -> bool:
@@ -94,7 +99,7 @@ _LIMITS = Limits(
         ("a top-k over the number of experts", lambda config, _: config.top_k > config.num_experts),
         ("a token's scales in no multiple of 16 bytes", _has_unaligned_scales),
         ("too few SMs for its experts in latency mode", _has_too_few_sms),
-        ("ranks_per_node: NCCL decides what a node is", lambda config, ranks: (config.ranks_per_node or ranks) < ranks),
+        ("several nodes without an RDMA NIC", _lacks_network),
     ),
 )
 
@@ -159,6 +164,8 @@ class NcclEP:
         self.group, self.config = Group.of(group), config
         group = self.group
         admit(self, self.limits, group, config)
+        if config.num_qps == 0 and find_topology(group).domains(config.ranks_per_node) > 1:
+            raise UnsupportedError("num_qps=0 means no network, but the ranks are on several nodes")
         import nccl.ep
 
         self.library = library = nccl.ep
@@ -185,7 +192,8 @@ class NcclEP:
         self.ep_group: Any = library.Group.create(_communicator(group.process_group), group_config)
         self.routes: list[Any] = []
         any_ids = torch.arange(config.top_k, device=group.device)[None]
-        self.free_routes = [self._new_route(any_ids, None) for _ in range(_SPARE_HANDLES)]
+        layout_info = self._layout_info(self._new_counters())  # as in dispatch, or one more kernel would be compiled
+        self.free_routes = [self._new_route(any_ids, layout_info) for _ in range(_SPARE_HANDLES)]
         torch.cuda.current_stream().synchronize()
 
     def describe(self) -> dict[str, str]:
@@ -283,13 +291,9 @@ class NcclEP:
                 scales if scales.dtype == torch.float32 else scales.view(torch.uint8),
             )
 
-        # High-throughput counts the rows when it binds the routing, and low-latency when they arrive.
         counters = self._new_counters()
-        layout_info = library.LayoutInfo(
-            **{name: tensor(counter) for name, counter in counters.items()},
-            recv_topk_idx_kind=library.ExpertIdKind.LOCAL,
-        )
-        route = self._bind(topk_ids, None if self.low_latency else layout_info)
+        layout_info = self._layout_info(counters)
+        route = self._bind(topk_ids, layout_info)
         result = self._new_result(route, topk_ids, topk_weights, counters)
         weakref.finalize(result, self.free_routes.append, route)
         if exact and not self.low_latency:
@@ -340,12 +344,17 @@ class NcclEP:
         if not self.free_routes:
             return self._new_route(topk_ids, layout_info)
         route = self.free_routes.pop()
-        route.update(self._tensor(topk_ids), layout_info=layout_info, stream=self._stream())
+        route.update(
+            self._tensor(topk_ids), layout_info=None if self.low_latency else layout_info, stream=self._stream()
+        )
         return route
 
     def _new_route(self, topk_ids: torch.Tensor, layout_info: Any) -> Any:
         route = self.ep_group.create_handle(
-            self.layout, self._tensor(topk_ids), layout_info=layout_info, stream=self._stream()
+            self.layout,
+            self._tensor(topk_ids),
+            layout_info=None if self.low_latency else layout_info,
+            stream=self._stream(),
         )
         self.routes.append(route)
         return route
@@ -367,6 +376,11 @@ class NcclEP:
         if self.config.layout == "expert":
             sizes["expert_offsets"] = self.local_experts
         return {name: torch.empty(size, dtype=torch.int32, device=self.group.device) for name, size in sizes.items()}
+
+    def _layout_info(self, counters: dict[str, torch.Tensor]) -> Any:
+        """High-throughput takes it when it binds the routing, and low-latency in dispatch."""
+        tensors = {name: self._tensor(counter) for name, counter in counters.items()}
+        return self.library.LayoutInfo(**tensors, recv_topk_idx_kind=self.library.ExpertIdKind.LOCAL)
 
     def _new_result(
         self, route: Any, topk_ids: torch.Tensor, topk_weights: torch.Tensor, counters: dict[str, torch.Tensor]
