@@ -33,23 +33,23 @@ _is_plumbing: dict[str, bool] = {}
 
 
 def current_site() -> Site:
-    places = []
+    lines: list[tuple[str, int, str]] = []
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and len(places) < _MOST_LINES:
+    while frame is not None and len(lines) < _MOST_LINES:
         file = frame.f_code.co_filename
         is_plumbing = _is_plumbing.get(file)
         if is_plumbing is None:
             is_plumbing = _is_plumbing[file] = file.startswith(_PLUMBING)
         if not is_plumbing:
-            places.append((file, frame.f_lineno, frame.f_code.co_name))
+            lines.append((file, frame.f_lineno, frame.f_code.co_name))
         frame = frame.f_back
-    return _site(tuple(places))
+    return _site(tuple(lines))
 
 
 @cache
 def _site(places: tuple[tuple[str, int, str], ...]) -> Site:
     # A kernel's `a and b` has been rewritten with a lambda, which stands on its caller's line.
-    lines = [Line(*place) for place, caller in pairwise([*places, ()]) if place[:2] != caller[:2]]
+    lines = [Line(*place) for place, caller in pairwise([*places, ("", 0, "")]) if place[:2] != caller[:2]]
     lines = [line for line in lines if not line.file.startswith(_SUITE)] or lines[:1]
     feeds_loop_test = False
     uses_result = True

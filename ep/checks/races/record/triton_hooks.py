@@ -57,6 +57,8 @@ def _launch(trace: Trace, recorder: RecordingDevice, launch: Any, executor: Any,
     """The interpreter prepares the arguments and the grid. In place of its first block, all of them then run."""
     builder, kernel = interpreter.interpreter_builder, executor.fn
     set_grid_dim = builder.set_grid_dim
+    if not callable(executor.grid):
+        executor.grid = tuple(executor.grid)  # a GPU takes a list too
     trace.addresses.refresh()
     trace.kernel_modules.add(kernel.__module__)
     named = {**dict(zip(executor.arg_names, args, strict=False)), **kwargs}
@@ -118,6 +120,8 @@ def _store(pointers: Any, values: Any, mask: Any, *hints: Any) -> None:
 
 def _atomic_rmw(recorder: RecordingDevice, op: Any, pointers: Any, values: Any, mask: Any, sem: Any, scope: Any) -> Any:
     name, data = _OPERATIONS.get(op.name, op.name.lower()), values.data
+    if op.name == "FADD" and data.dtype.kind != "f":  # the interpreter holds its bits as integers
+        raise device.Unmodelled(f"an atomic add of {values.dtype.scalar}")
     if op.name in ("UMIN", "UMAX") or (name == "exch" and data.dtype.kind == "f"):
         data = data.view(f"u{data.itemsize}")
     old = _atomic(recorder, name, pointers, data, _mask(mask, pointers).astype(bool), sem, scope, None)
