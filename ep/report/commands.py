@@ -1,15 +1,18 @@
 """The commands that a report suggests after a case has not passed."""
 
+import re
 import shlex
 from pathlib import Path
 from typing import NamedTuple
 
+from ep.perf.gate.baselines import Baseline
 from ep.perf.gate.compare import Outcome
 from ep.perf.gate.verdict import RESHAPED, CaseVerdict, Cause
 from ep.perf.names import backend_option
 from ep.report.text import one_line
 
 _MOST_NAMED_CASES = 4
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _WITH_REASON = ("--accept", "say why")
 
 
@@ -27,6 +30,8 @@ DEFAULT_PATHS = Paths()
 def next_commands(worst: CaseVerdict, cases: list[CaseVerdict], paths: Paths) -> dict[str, str]:
     """By label: how to time `worst` again and, where that would settle it, how to update the baselines of `cases`."""
     lines = {"Rerun": _rerun(worst, paths)}
+    if bisect := _bisect(worst):
+        lines["Bisect"] = bisect
     folder = str(paths.baselines or DEFAULT_PATHS.baselines)
     update = ["ep", "baseline", "update", str(paths.results), "--baselines", folder]
     awaits_acceptance = worst.outcome != Outcome.FAILED and any(case.needs_acceptance for case in cases)
@@ -69,6 +74,17 @@ def _rerun(case: CaseVerdict, paths: Paths) -> str:
         bench += ["--ranks", str(ranks)]
     # Not results.json, which the command that accepts the change reads.
     return shlex.join([*bench, "--out", "rerun.json"])
+
+
+def _bisect(case: CaseVerdict) -> str | None:
+    """For a slowdown that came at some time since the stored baseline's commit."""
+    if case.imported or not _is_slower(case) or not isinstance(case.reference, Baseline):
+        return None
+    commit = _COMMIT.match(case.reference.commit or "")
+    if commit is None:
+        return None
+    backend = backend_option(case.backend)
+    return shlex.join(["ep", "bisect", "--good", commit[0][:12], "--backend", backend, "--case", case.case])
 
 
 def _is_slower(case: CaseVerdict) -> bool:

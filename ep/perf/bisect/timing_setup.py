@@ -21,6 +21,8 @@ from ep.settings import Settings
 from ep.workloads.extra_cases import select_any
 from ep.workloads.own import read_workloads, timed_workloads
 
+_LEAST_PROFILE_S = 30.0
+
 
 def slow_tester(commits: Commits, settings: Settings, *, case: str, bad: str, launches: int) -> SlowTester:
     """The checkout's settings and workloads hold for every commit, so that all are timed on the same work."""
@@ -65,5 +67,7 @@ def profile_commit(tester: SlowTester, answer: Answer, folder: Path) -> list[Cas
     """The first slow commit against its parent."""
     if answer.commit and answer.parent:
         with suppress(Error):  # the budget is spent, or a second build has failed
+            if tester.commits.left_s(_LEAST_PROFILE_S) < _LEAST_PROFILE_S:
+                return []
             return profile_cases([tester.key], tester.bench(answer.commit), tester.bench(answer.parent), folder)
     return []

@@ -28,7 +28,7 @@ class KernelTime:
 @dataclass(frozen=True, kw_only=True)
 class SideProfile:
     call_us: float
-    idle_us: float  # of a call, in which a rank runs no kernel
+    idle_us: float  # of a call, in which a GPU runs no kernel
     on_gpu: bool
     ranks: int
     tells_ranks_apart: bool
@@ -47,7 +47,10 @@ class KernelChange:
 def summarise(profile: Profile) -> SideProfile:
     names = dict.fromkeys(run.name for step in profile.steps for runs in step for run in runs)
     kernels = {name: timed for name in names if (timed := _time_of(name, profile))}
-    idle_us = [median(_idle_us(runs, profile, span_us) for runs in step) for step, span_us in _with_spans(profile)]
+    idle_us = []
+    for step, span_us in zip(profile.steps, profile.spans_us, strict=True):
+        by_device = [[run for runs in step for run in runs]] if profile.shares_gpu else step
+        idle_us.append(median(_idle_us(runs, profile, span_us) for runs in by_device))
     return SideProfile(
         call_us=median(profile.spans_us),
         idle_us=median(idle_us),
@@ -59,12 +62,8 @@ def summarise(profile: Profile) -> SideProfile:
     )
 
 
-def _with_spans(profile: Profile) -> list[tuple[list[list[KernelRun]], float]]:
-    return list(zip(profile.steps, profile.spans_us, strict=True))
-
-
 def _idle_us(runs: list[KernelRun], profile: Profile, span_us: float) -> float:
-    """On a GPU, between the rank's first and last kernel. On a CPU, in the whole call."""
+    """On a GPU, between its first and last kernel. On a CPU, in the whole call."""
     idle_us = 0.0
     busy_until_us = min((run.start_us for run in runs), default=0.0) if profile.on_gpu else 0.0
     for run in sorted(runs, key=lambda run: run.start_us):

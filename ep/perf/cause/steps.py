@@ -12,6 +12,7 @@ from ep.perf.measure.profiling.recording import HEADER, STEP
 
 _GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 _LAUNCHES = ("cuda_runtime", "cuda_driver")
+_LEAST_REGISTERS = 16  # the profiler reports no fewer, although the driver does
 _MARKER = "FillFunctor<short>"  # what each stream rank launches first
 
 Event = dict[str, Any]
@@ -37,6 +38,7 @@ class Profile:
     spans_us: list[float]  # of each step, on the slowest rank
     ranks: int
     on_gpu: bool
+    shares_gpu: bool = False  # the ranks are streams
 
     @property
     def tells_ranks_apart(self) -> bool:
@@ -65,7 +67,9 @@ def read_profile(folder: Path) -> Profile:
         raise UnavailableError("the profiler recorded no kernel; another tool may hold CUPTI")
     if any(len(step) != header["ranks"] for step in steps):
         steps = [[[run for runs in step for run in runs]] for step in steps]
-    return Profile(steps=steps, spans_us=spans_us, ranks=header["ranks"], on_gpu=header["on_gpu"])
+    return Profile(
+        steps=steps, spans_us=spans_us, ranks=header["ranks"], on_gpu=header["on_gpu"], shares_gpu=header["streams"]
+    )
 
 
 def _events(trace: dict[str, Any], *categories: str) -> list[Event]:
@@ -104,7 +108,8 @@ def _gpu_steps(trace: dict[str, Any]) -> list[tuple[list[KernelRun], float]]:
     work = [(launched_us.get(event["args"].get("correlation"), -1.0), event) for event in _events(trace, *_GPU_WORK)]
     local_bytes: dict[tuple[str, int], set[int]] = {}
     for kernel in trace[HEADER]["kernels"]:
-        local_bytes.setdefault((kernel["name"], kernel["registers"]), set()).add(kernel["local_bytes"])
+        registers = max(kernel["registers"], _LEAST_REGISTERS)
+        local_bytes.setdefault((kernel["name"], registers), set()).add(kernel["local_bytes"])
 
     steps = []
     for _, events in _by_step(trace, work):

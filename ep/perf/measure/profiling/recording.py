@@ -7,6 +7,7 @@ import gzip
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -66,7 +67,8 @@ class _Recorder:
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # its notices would pass for the backend's prints
             on_device = [ProfilerActivity.CUDA] if self.on_gpu else []
             self._profiler = profile(activities=[ProfilerActivity.CPU, *on_device])
-            self._profiler.prepare_trace()  # before any graph is made, or its kernels may not be traced
+            with warnings.catch_warnings(action="ignore"):  # about schedules, of which there is none
+                self._profiler.prepare_trace()  # before any graph is made, or its kernels may not be traced
         group.barrier()
 
     def wants(self, work: object) -> bool:
@@ -188,6 +190,6 @@ def _with_recorder(watch: Any, recorder: _Recorder) -> Any:
             recorder.end()
             return super().median_us(readings)
 
-    copy = object.__new__(Recording)
+    copy: Any = object.__new__(Recording)
     vars(copy).update(vars(watch))
     return copy
