@@ -61,6 +61,7 @@ def layer_config(config, **sizes):
         hidden_size=2 * config.hidden,  # no dispatcher reads it, but the heads must divide it
         num_moe_experts=config.num_experts,
         add_bias_linear=False,
+        sequence_parallel="tensor_model_parallel_size" in sizes,
         **sizes,
     )
     layer.moe_router_topk = config.top_k
