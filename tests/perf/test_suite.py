@@ -53,6 +53,9 @@ def test_each_side_of_a_base_ref_loads_its_own_installed_backend(project):
 
     done = project.ep(line, "pip install --quiet --no-index --no-deps --no-build-isolation .")
     assert done.returncode == 1 and failures(project) == ["dispatch/rehearsal"], done.stdout + done.stderr
+    (profile,) = json.loads(project.read("ep-out/profiles.json"))["cases"]
+    assert profile["sides"].keys() == {"candidate", "base"}, profile["trouble"]
+    assert "The time between kernels grew" in project.read("ep-out/summary.md")
     ours, base = (json.loads(project.read(f"ep-out/{name}.json"))["modules"] for name in ("results", "base"))
     assert "candidate-env" in ours["kernels:Mine"]["path"] and "base-env" in base["kernels:Mine"]["path"]
     assert ours["kernels:Mine"]["sha256"] != base["kernels:Mine"]["sha256"]
