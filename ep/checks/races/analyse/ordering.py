@@ -107,9 +107,9 @@ class _Block:
             self.private[threads] = self.private.get(threads, _NOTHING).joined(knowledge)
 
     def releasable(self, threads: Threads, at: int) -> Clock:
-        """What these threads know, and their own accesses. Of several that write one flag, the first one counts."""
-        threads = actor_threads(threads)
-        own: Clock = {(self.number, others): at for others in self.active if threads.includes(others)}
+        """What these threads know, and their own accesses."""
+        threads = _writers(threads)
+        own: Clock = {(self.number, others): at for others in self.active if _publishes(threads, others)}
         return join(self.knowledge_of(threads).known, own)
 
     def barrier(self, at: int) -> None:
@@ -126,9 +126,18 @@ class _Block:
         self.pollers.clear()
 
 
-def actor_threads(threads: Threads) -> Threads:
-    """Every thread loads a scalar, but often only the first uses it. The others' loads are therefore overlooked."""
+def _writers(threads: Threads) -> Threads:
+    """If every thread writes one flag, a reader may see the first write alone."""
     return FIRST_THREAD if threads == EVERY_THREAD else threads
+
+
+def _publishes(releasing: Threads, accessing: Threads) -> bool:
+    """Whether a release covers an earlier access with no barrier between them."""
+    if accessing == EVERY_THREAD:  # a scalar's load, which often only the releasing threads use
+        return True
+    if accessing == FIRST_THREAD:  # the flags that other threads raise say nothing of it
+        return releasing == FIRST_THREAD
+    return releasing.includes(accessing)
 
 
 @dataclass(slots=True)
@@ -166,7 +175,7 @@ class Ordering:
         return (
             clock.get(self._program.blocks[access.block].stream, -1) >= earlier
             or clock.get(access.block, -1) >= earlier
-            or clock.get((access.block, actor_threads(access.threads)), -1) >= earlier
+            or clock.get((access.block, access.threads), -1) >= earlier
         )
 
     def _has(self, kind: str, where: Site | str | None) -> bool:
@@ -254,7 +263,7 @@ class Ordering:
     def _access(self, at: int, access: Access) -> None:
         block = self._blocks[access.block]
         launch, site = block.facts.launch, access.site
-        block.active.add(actor_threads(access.threads))
+        block.active.add(access.threads)
         if flags := self._program.flags.get(at):
             # A torch operation ends as a whole before the next begins, and a host's poll waits for a copy.
             sem = "acq_rel" if launch.by_host and (access.writes or self._program.is_host_poll(access)) else access.sem
@@ -278,7 +287,7 @@ class Ordering:
         rank = block.facts.launch.rank
         met = {origin: clock for origin, clock in met.items() if origin.reaches(rank, block.number)}
         if access.returns:
-            block.pollers.add(actor_threads(access.threads))
+            block.pollers.add(access.threads)
         if acquires:
             known: Clock = {}
             for clock in met.values():
@@ -290,7 +299,7 @@ class Ordering:
     def _write_flags(
         self, at: int, block: _Block, access: Access, flags: list[int], scope: int, releases: bool
     ) -> None:
-        fenced = block.knowledge_of(actor_threads(access.threads)).fenced
+        fenced = block.knowledge_of(_writers(access.threads)).fenced
         if releases:
             fenced = _join_each(fenced, {scope: block.releasable(access.threads, at)})
         # A release is carried on by the same block's later writes of that flag, and by anyone's atomics.
@@ -317,7 +326,7 @@ class Ordering:
             block.barrier(at)
         groups = [fence.threads]
         if fence.threads == EVERY_THREAD:
-            groups += block.active | block.private.keys()
+            groups += {FIRST_THREAD, *block.active, *block.private} - {EVERY_THREAD}
         for threads in groups:
             if fence.sem in _ACQUIRING:
                 for origin, clock in block.knowledge_of(threads).observed.items():
