@@ -87,6 +87,13 @@ def has_native_kernels(backend: type[Any]) -> bool:
     return hasattr(backend, "_kernel_set")
 
 
+def installed_library(backend: type[Any]) -> str:
+    """The name and version of the library that a built-in adapter would drive, or "" if there is none."""
+    if not hasattr(backend, "requires") or unavailable(backend):
+        return ""
+    return str(backend.requires.describe())
+
+
 def unavailable(backend: type[Any]) -> str | None:
     """Why `backend` cannot run on this machine, or None if it can."""
     try:

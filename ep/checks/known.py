@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ep.backends import absolute
+from ep.backends import absolute, load
+from ep.backends.hooks import installed_library
 from ep.checks.catalog.selection import every_check, matches
 from ep.checks.edges import EDGE_NAMES
 from ep.contract.errors import InputError
@@ -21,12 +22,13 @@ class KnownFault:
     reason: str
     backend: str | None = None  # default: whichever is checked
     placement: str | None = None
+    library: str | None = None  # a glob for a built-in adapter's library and version, such as "FlashInfer 0.6.*"
     message: str = ""  # a failure without this text is another fault
     avoid: tuple[str, ...] = ()  # edges that the other checks leave out
 
 
 def read_known_faults(settings: Settings) -> list[KnownFault]:
-    """The entries that apply to this backend and placement."""
+    """The entries that apply to this backend, placement and installed library."""
     path = settings.known_faults
     if path is None:
         return []
@@ -58,4 +60,6 @@ def _applies(fault: KnownFault, settings: Settings, folder: Path) -> bool:
     if backend.rpartition(":")[0].endswith(".py"):
         backend = absolute(str(folder / backend))
     same_backend = backend == settings.backend or fnmatchcase(settings.backend, backend)
-    return same_backend and fault.placement in (None, settings.placement)
+    if not same_backend or fault.placement not in (None, settings.placement):
+        return False
+    return fault.library is None or fnmatchcase(installed_library(load(settings.backend)), fault.library)
