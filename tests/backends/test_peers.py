@@ -1,11 +1,11 @@
 """The adapters on the real libraries: right where those are right, and wrong where docs/peers.md says they are."""
 
+import tomllib
 from pathlib import Path
 
 import pytest
 
 from ep.backends import load, unavailable
-from ep.checks.known import read_known_faults
 from ep.checks.run import run_checks
 from ep.settings import Settings
 
@@ -36,7 +36,6 @@ def test_a_library_passes_but_for_its_known_faults(tmp_path, backend):
     assert [states[name] for name in WRONG[backend]] == ["known"] * len(WRONG[backend]), messages
 
 
-@pytest.mark.parametrize("backend", WRONG)
-def test_the_page_lists_every_known_fault(backend):
-    faults = read_known_faults(Settings(backend=backend, known_faults=FAULTS))
-    assert faults and [fault.check for fault in faults if f"`{fault.check}`" not in PAGE] == []
+def test_the_page_lists_every_known_fault():
+    checks = [fault["check"] for fault in tomllib.loads(FAULTS.read_text())["fault"]]
+    assert checks and [check for check in checks if f"`{check}`" not in PAGE] == []
