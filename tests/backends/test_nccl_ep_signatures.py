@@ -150,7 +150,6 @@ def stand_in(monkeypatch):
     monkeypatch.setitem(sys.modules, "nccl.ep", library)
     monkeypatch.setattr(nccl_ep, "admit", lambda *_: None)
     monkeypatch.setattr(nccl_ep, "_communicator", lambda group: group)
-    monkeypatch.setattr(nccl_ep.metadata, "version", lambda _: "0")
     monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: SimpleNamespace(cuda_stream=0, synchronize=lambda: 0))
 
 

@@ -39,6 +39,8 @@ class Library:
     """The major compute capability that it needs, or None if it runs without a GPU."""
     subpackage: str | None = None
     """The one that has the version, if several projects share the package: "megatron.core"."""
+    distribution: str | None = None
+    """In its place, the pip package that has the version."""
 
     def unavailable(self) -> str | None:
         """Why the adapter cannot run here, or None."""
@@ -56,7 +58,7 @@ class Library:
         if not installed or self.api() is not None:
             return None
         drives = "; ".join(dict.fromkeys(f"{api.versions}, with {api.module}.{api.attribute}" for api in self.apis))
-        found = f"{self.name} {version_of(self.subpackage or installed[0].package)}"
+        found = f"{self.name} {self._version(installed[0])}"
         return f"{found} is installed, but this adapter drives only {self.name} {drives}"
 
     def api(self) -> Api | None:
@@ -69,7 +71,15 @@ class Library:
     def describe(self) -> str:
         """Its name and installed version, for reports."""
         api = self.api() or self.apis[0]
-        return f"{self.name} {version_of(self.subpackage or api.package)}"
+        return f"{self.name} {self._version(api)}"
+
+    def _version(self, api: Api) -> str:
+        if self.distribution is None:
+            return version_of(self.subpackage or api.package)
+        try:
+            return metadata.version(self.distribution)
+        except metadata.PackageNotFoundError:
+            return f"without the package {self.distribution}"
 
     def _installed_apis(self) -> list[Api]:
         return [api for api in self.apis if _is_installed(api.package)]

@@ -12,7 +12,6 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from importlib import metadata
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -32,6 +31,7 @@ NCCL_EP = Library(
     name="NCCL EP",
     apis=(Api("nccl.ep", "DispatchQuantizationRecipe.DS_FP8E3M4", versions="0.1.0 (the package nccl-extensions)"),),
     install="pip install 'nccl-extensions[cu13]'",
+    distribution="nccl-extensions",
     least_capability=9,
 )
 _SPARE_HANDLES = 3  # made at the start, because none can be made while a graph is captured
@@ -198,7 +198,7 @@ class NcclEP:
 
     def describe(self) -> dict[str, str]:
         return {
-            "library": f"NCCL EP {metadata.version('nccl-extensions')}",
+            "library": NCCL_EP.describe(),
             "module": str(self.library.__file__),
             "transport": "NCCL's device API",
             "num_qps": str(self.config.num_qps or "chosen by the library"),
