@@ -111,8 +111,10 @@ def _phase(call: ast.Call) -> str:
 
 
 def _kernel_changes(function: ast.FunctionDef, steps: set[str]) -> Iterator[Change]:
-    statements = {id(node.value) for node in ast.walk(function) if isinstance(node, ast.Expr)}
-    for node in ast.walk(function):
+    # Not the decorators, which may hold a stand-in for the plain interpreter.
+    nodes = [node for statement in function.body for node in ast.walk(statement)]
+    statements = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
+    for node in nodes:
         if not isinstance(node, ast.Call):
             continue
         name = _called(node)

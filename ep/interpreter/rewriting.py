@@ -5,8 +5,8 @@ threads at a branch, and cannot call a builtin that is defined outside `triton.l
 """
 
 import ast
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
 from typing import Any
 
 import triton.language as tl
@@ -37,6 +37,14 @@ def _negated(value: Any) -> Any:
     return interpreter_semantic.not_(value) if _has_many_values(value) else not value
 
 
+def _counted(*bounds: Any) -> Iterator[Any]:
+    """A `range`, whose counter is a scalar tensor as in compiled code."""
+    scalars = [interpreter_semantic.to_tensor(threads.uniform(bound, "as a bound of a `for` loop")) for bound in bounds]
+    dtype = reduce(interpreter_semantic.integer_promote_impl, (scalar.dtype for scalar in scalars))
+    for number in range(*(scalar.handle.data.item() for scalar in scalars)):
+        yield interpreter_semantic.scalar_constant(number, dtype)
+
+
 def _callee(function: Any) -> Any:
     return partial(function, _semantic=interpreter_semantic) if tl.core.is_builtin(function) else function
 
@@ -45,7 +53,7 @@ def _unwrapped(value: Any) -> Any:
     return value.value if isinstance(value, tl.constexpr) else value
 
 
-_HELPERS: list[Any] = [_both, _either, _negated, _callee, _unwrapped]
+_HELPERS: list[Any] = [_both, _either, _negated, _counted, _callee, _unwrapped]
 _HELPERS += [threads.sides, threads.Loop, threads.assigned, threads.uniform, threads.diverged]
 GLOBALS = {_PREFIX + helper.__name__: helper for helper in _HELPERS}
 """What rewritten source needs among its globals."""
@@ -106,13 +114,12 @@ class _Rewriter(ast.NodeTransformer):
         return [*_statements(f"{loop} = {_PREFIX}Loop()", node), node]
 
     def visit_For(self, node: ast.For) -> ast.stmt:
+        is_range = isinstance(node.iter, ast.Call) and ast.unparse(node.iter.func).rpartition(".")[2] == "range"
         self.generic_visit(node)
-        if isinstance(node.iter, ast.Call):
-            use = ast.Constant("as a bound of a `for` loop")
-            node.iter.args = [
-                bound if isinstance(bound, ast.Starred) else _call(threads.uniform, bound, use)
-                for bound in node.iter.args
-            ]
+        if is_range:
+            assert isinstance(node.iter, ast.Call)
+            steps = [keyword.value for keyword in node.iter.keywords if keyword.arg == "step"]
+            node.iter = ast.copy_location(_call(_counted, *node.iter.args, *steps), node.iter)
         return node
 
     def _visit_assignment(self, node: ast.Assign | ast.AugAssign) -> list[ast.stmt]:

@@ -88,6 +88,12 @@ def compute_with_pairs(out):
 
 
 @triton.jit
+def count_in_a_tensor(out):
+    for number in tl.range(tl.num_programs(0), 6, step=2):
+        tl.store(out + number.to(tl.int64), -number // 2)  # it rounds towards zero, unlike Python's
+
+
+@triton.jit
 def pass_a_count_backwards(out):
     """Each block waits for the next one, and then all wait for the first."""
     block = tl.program_id(0)
@@ -112,6 +118,7 @@ def launch(group, name, blocks, words):
         ("talk_between_threads", 1, [36, 0b111, 35]),
         ("compute", 1, [-108, -104, 0, 1004]),
         ("compute_with_pairs", 1, [0x40C0_4000, 0x7E38]),
+        ("count_in_a_tensor", 1, [0, 0, 0, -1, 0, -2]),
         ("pass_a_count_backwards", 4, [4, 3, 2, 1, 0]),
     ],
 )
