@@ -4,7 +4,7 @@
     ci/python --with test ci/libraries.py --newest [PACKAGE]... the newest release of each library that has a wheel
 
 Each is installed in a temporary environment that sees this one's torch. The exit status is 1 if an adapter fails or no
-longer fits, and otherwise 3 if a library could not be installed.
+longer fits, and otherwise 3 if a library could not be installed or run.
 """
 
 import argparse
@@ -42,7 +42,7 @@ class Library:
     """A pattern of the dependencies that are left out, because nothing that is imported needs them."""
     also_needs: tuple[str, ...] = ()
     least_python: tuple[int, int] = (3, 11)
-    """That of its wheels. Under an older Python, their Python code is used all the same."""
+    """That of its wheels. Under an older Python their source can be read, but not run."""
 
 
 LIBRARIES = (
@@ -153,6 +153,8 @@ def passes_checks(environment: Environment, backend: str, options: argparse.Name
 
 def try_library(library: Library, options: argparse.Namespace) -> tuple[int, str]:
     """The exit status that it earns, and its line in the report."""
+    if library.backends and sys.version_info < library.least_python:
+        return COULD_NOT_JUDGE, "{} was not tried: it needs Python {}.{}".format(library.package, *library.least_python)
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="ep-library-") as folder:
         environment = Environment(Path(folder))
