@@ -1,6 +1,6 @@
 """The ranks that take part in an exchange."""
 
-from collections.abc import Iterator, Sequence, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
