@@ -124,9 +124,16 @@ def test_token_counts_may_change_and_differ_between_ranks(ranks):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", FORMS)
-def test_with_inductor(ranks, form):
+def test_with_inductor(form):
     layer, changes, graphs = FORMS[form]
-    ranks.run(compare, layer, replace(CONFIG, **changes), graphs, "inductor", [(3, 4), (2, 0)], timeout_s=600)
+    with Ranks(2, "processes") as ranks:
+        ranks.run(compare, layer, replace(CONFIG, **changes), graphs, "inductor", [(3, 4), (2, 0)], timeout_s=600)
+
+
+@pytest.mark.slow
+def test_inductor_keeps_independent_calls_in_order_where_the_ranks_graphs_differ():
+    with Ranks(2, "cpu") as ranks:
+        ranks.run(compare, exact, replace(CONFIG, timeout_s=300), 2, "inductor", [(2, 0)], timeout_s=600)
 
 
 def replay_from_cuda_graphs(group):

@@ -15,6 +15,7 @@ from ep.backends.native.gradients import combine_backward, dispatch_backward, ne
 from ep.backends.native.handle import record_words
 from ep.backends.native.interop.compiling import SESSIONS
 from ep.backends.native.interop.flat_handle import device_tensor_count, device_tensors, restore_handle
+from ep.backends.native.interop.inductor import keep_in_order
 from ep.backends.native.interop.ranges import profiler_range
 from ep.backends.native.session import Session
 
@@ -230,6 +231,7 @@ def _define(name: str, call: Callable[..., Any], shapes: Callable[..., Any], *, 
     operator.register_fake(shapes)
     if ordered:
         operator.register_effect(EffectType.ORDERED)
+    keep_in_order(getattr(torch.ops.ep, name).default)
     return operator
 
 
