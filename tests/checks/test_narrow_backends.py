@@ -64,7 +64,10 @@ def test_smoke_gives_a_narrow_backend_every_edge_inside_its_limits(name):
     limits = replace(Reference.limits, **NARROW[name])
     all_families, all_edges = named_edges_in_smoke(Reference.limits)
     families, edges = named_edges_in_smoke(limits)
-    assert all_families - families == (set() if "expert" in limits.layouts else {"alignment"})
+    outside_limits = set() if "expert" in limits.layouts else {"alignment"}
+    if limits.top_ks:
+        outside_limits.add("one-expert-each")  # two ranks then have two experts, too few for top-8
+    assert all_families - families == outside_limits
     out_of_reach = edges_out_of_reach(Target(limits=limits, ranks=2, placement="cpu"))
     assert all_edges - edges == all_edges & out_of_reach.keys()
     assert out_of_reach.keys() <= EDGE_NAMES

@@ -43,7 +43,7 @@ def bench_of(change, side, **fields):
     trees = Trees(checkout=change.root, candidate=change.root, base=change.base_tree)
     setups = {"mine": RankSetup(placement="cpu", ranks=2)}
     bench = SideBench(side=side, trees=trees, setups=setups, workloads=workloads, runner="cpu", commit=None, **fields)
-    bench._counterparts["mine"] = _Counterpart("mine", CASES)
+    bench._counterparts["mine"] = _Counterpart("mine", CASES, profiles=False)
     return bench
 
 
