@@ -1,6 +1,6 @@
 """Take each synchronising step out of the native backend, or weaken it, and report the check that notices.
 
-    ci/python ci/mutate.py [--list] [--seeds 3] [--jobs 4] [--only CHECK]... [MUTANT]...
+    ci/python ci/mutate.py [--list] [--seeds 3] [--jobs 4] [--only CHECK]... [--every-check] [MUTANT]...
 
 MUTANT and CHECK are globs. A mutant must be caught with every seed, or be explained in ci/survivors.toml. The command
 also fails if that file explains a mutant that is caught, or one that no longer exists.
@@ -46,6 +46,7 @@ class Job:
     sources: dict[str, str]  # the changed files, by path
     checks: tuple[str, ...]
     seed: int
+    every_check: bool = False  # go on after a check has failed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,26 +83,30 @@ def _changed(copy: Path, sources: dict[str, str]) -> Iterator[None]:
 
 
 def run_job(settings: Settings, folder: Path, job: Job) -> Trial:
-    """Run the job's checks, up to the first that fails."""
+    """Run the job's checks, up to the first that fails unless it asks for every one."""
     if not job.checks:
         return Trial(message="no check reaches it")
     settings = replace(settings, seed=job.seed, only=job.checks, out=folder / "out")
     ranks, copy = _ranks_in_copy(folder, settings.placement)
     shutil.rmtree(copy / _PROBES, ignore_errors=True)
     (copy / _PROBES).mkdir()
-    began, trial = time.monotonic(), Trial()
+    began, failures = time.monotonic(), []
     with _changed(copy, job.sources):
         checker = Checker(settings, ranks, shrink_s=0)
         for check in checks_of_backend(settings):
             outcome = checker.run(check)
             if outcome.state == "failed":
-                trial = Trial(
-                    caught_by=outcome.name, message=textwrap.indent(outcome.cause or outcome.message, "    ").lstrip()
-                )
-                break
+                failures.append(outcome)
+                if not job.every_check:
+                    break
         ranks.stop()
-    reached = frozenset(int(path.name) for path in (copy / _PROBES).iterdir())
-    return replace(trial, reached=reached, time_s=time.monotonic() - began)
+    first_message = (failures[0].cause or failures[0].message) if failures else ""
+    return Trial(
+        caught_by=", ".join(outcome.name for outcome in failures),
+        message=textwrap.indent(first_message, "    ").lstrip(),
+        reached=frozenset(int(path.name) for path in (copy / _PROBES).iterdir()),
+        time_s=time.monotonic() - began,
+    )
 
 
 def judge(trials: list[Trial], explanation: str | None) -> tuple[bool, str]:
@@ -124,6 +129,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("mutants", nargs="*", metavar="MUTANT")
     parser.add_argument("--list", action="store_true", help="name the mutants, and run nothing")
     parser.add_argument("--only", action="append", metavar="CHECK", help=f"default: {', '.join(CHECKS)}")
+    parser.add_argument("--every-check", action="store_true", help="name every check that catches a mutant")
     parser.add_argument("--placement", default="cpu")
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=int, default=1)
@@ -178,7 +184,8 @@ def main() -> int:
         jobs = []
         for (position, mutant), seed in product(enumerate(mutants), seeds):
             reaching = tuple(check for check in checks if not has_probes or position in reached[check, seed])
-            jobs.append(Job(sources={mutant.path: mutant.source}, checks=reaching, seed=seed))
+            sources = {mutant.path: mutant.source}
+            jobs.append(Job(sources=sources, checks=reaching, seed=seed, every_check=given.every_check))
         answers = run(jobs)
         for name in names:
             trials = [answers.next(_TIMEOUT_S) for _ in seeds]

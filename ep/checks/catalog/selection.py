@@ -17,6 +17,7 @@ from ep.checks.catalog.maps_and_masks import EXPERT_MAPS, RANK_MASKS
 from ep.checks.catalog.named import EDGES
 from ep.checks.catalog.own_workloads import workload_checks
 from ep.checks.catalog.production import FULL_SIZE, LARGE_OFFSETS, recorded_routing
+from ep.checks.catalog.races.pressure import PRESSURE
 from ep.checks.catalog.races.sequences import RACES
 from ep.checks.catalog.real_jobs.large_numbers import FORWARDED, LARGE_NUMBERS, LARGE_NUMBERS_BETWEEN_NODES
 from ep.checks.catalog.real_jobs.promises import OLD_COUNTERS, SAME_BITS
@@ -54,6 +55,7 @@ def every_check(settings: Settings) -> list[Check]:
         *PRODUCTION_ROUTINGS,
         *PROPERTIES,
         *LONG_RUNS,
+        *PRESSURE,
         *SWEEPS,
         *PRETEND_NODES,
         *LARGE_NUMBERS_BETWEEN_NODES,

@@ -3,21 +3,26 @@
 from collections.abc import Iterator
 
 from ep.checks.case import Case
-from ep.checks.catalog.design import Designer, in_variants
+from ep.checks.catalog.design import Designer, Fields, in_variants
+from ep.contract.limits import Limits
 
 _PREFILL_TOKENS = 4096
 _DECODE_TOKENS = 128
 _DECODE_HIDDEN = 7168
 
 
-def crossed_buffers(designer: Designer) -> Iterator[Case]:
+def prefill_and_decode(limits: Limits) -> tuple[Fields, Fields]:
     """Many short rows, which launch the most blocks, and a few long ones, for which libraries have other kernels."""
-    limits = designer.limits
-    designer.require_two_ranks()
     most_tokens = limits.max_tokens or _PREFILL_TOKENS
     prefill = {"max_tokens": min(_PREFILL_TOKENS, most_tokens)}
     decode = {"max_tokens": min(_DECODE_TOKENS, most_tokens), "hidden": limits.nearest_hidden(_DECODE_HIDDEN)}
-    for config in designer.configs(prefill, decode):
+    return prefill, decode
+
+
+def crossed_buffers(designer: Designer) -> Iterator[Case]:
+    limits = designer.limits
+    designer.require_two_ranks()
+    for config in designer.configs(*prefill_and_decode(limits)):
         # An exact dispatch holds the host until its peers have begun it, so it cannot be overtaken.
         exact = not limits.sync_free
         round_ = {"tokens": designer.full_tokens(config), "call": "stream", "exact": exact, "repeats": 3}
