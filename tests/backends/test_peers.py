@@ -15,8 +15,9 @@ RIGHT = [f"edges/{name}/rank-throughput" for name in ("plain", "nothing-to-send"
 WRONG = {
     "deepep": [f"edges/{name}/rank-throughput" for name in ("stale-padding", "cached-handle", "repeated-expert")]
     + ["teardown/lone-close"],
-    "deepep-v1": ["edges/wide-hidden/rank-throughput", "edges/odd-hidden/rank-throughput", "teardown/lone-close"],
-    "flashinfer": ["edges/unused-slots/rank-throughput", "edges/strides/rank-throughput"],
+    "deepep-v1": [f"edges/{name}/rank-throughput" for name in ("wide-hidden", "odd-hidden", "strides")]
+    + ["teardown/lone-close"],
+    "flashinfer": [f"{name}/rank-throughput" for name in ("edges/unused-slots", "edges/strides", "masks/silent")],
 }
 VERSIONS = ("DeepEP 2.1.0", "FlashInfer 0.6.17")
 
