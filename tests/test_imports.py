@@ -36,7 +36,6 @@ LAYERS = [
     "ep.checks.expectation",
     "ep.checks.faults",
     "ep.checks.catalog",
-    "ep.checks.pressure",
     "ep.checks.on_rank",
     "ep.checks.races",
     "ep.checks",

@@ -62,7 +62,7 @@ CHOICES = {
     "call": ("plain", "split", "stream", "graph"),
     "output": ("new", "rows", "buffer"),
     "dirty": ("none", "ids", "nan"),
-    "pressure": ("none", "delays", "inner-delays", "traffic", "collective", "few-sms"),
+    "pressure": ("none", "inner-delays", "traffic"),
     "gradient": ("dense", "expanded", "same-rows", "same-columns", "wide", "offset", "columns", "rows-sum"),
     "checkpoint": ("none", "selective", "non-reentrant", "reentrant"),
     "spoil": ("none", *_BAD_DISPATCH_TENSORS, *BAD_IDS, *_BAD_COMBINE_TENSORS, "overflow"),

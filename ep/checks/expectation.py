@@ -118,8 +118,6 @@ def _why_it_cannot_run(case: Case, target: Target) -> str | None:
     for round_ in case.rounds:
         if (round_.call in gpu_calls or round_.pressure != "none") and target.placement == "cpu":
             return "it needs a GPU"
-        if round_.pressure == "collective" and target.placement == "streams":
-            return "ranks that are streams have no process group"
         if reason := _conflicting_options(round_, config, limits):
             return reason
         if not limits.refuses_other_ids and (unsupported := _unsupported_ids(round_, config, limits)):

@@ -7,6 +7,9 @@ import sys
 
 import pytest
 
+import ep
+from ep.checks.case import Case, Round, SavedCase, write_case
+
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer")]
 
 OVERRUN = """
@@ -16,7 +19,11 @@ class ReadsPastTheRow(Mutant):
     edit = Edit("send_rows", r"live & inside, 0", "live, 0")
 """
 EDGES = ["plain", "nothing-to-send", "full-capacity", "tight-capacity", "stale-padding", "alignment"]
-FEATURES = [f"{name}/batched-latency" for name in ("edges/payloads", "edges/fp8-combine", "maps/replicas")]
+FEATURES = {
+    "payloads": {"payload_bytes": (6, 3, 20)},
+    "fp8-combine": {"combine_format": "fp8", "hidden": 424},
+    "replicas": {"expert_map": [[0, 1, 2, 3, 4], [0, 5, 6, 7]]},
+}
 
 
 def memcheck(folder, *options):
@@ -33,13 +40,24 @@ def memcheck(folder, *options):
     [
         [f"edges/{name}" for name in EDGES],
         ["edges/odd-hidden", "edges/fp8", "refusals/bad-ids", "refusals/too-many-*"],
-        FEATURES,
     ],
-    ids=["routing", "formats-and-bad-input", "features"],
+    ids=["routing", "formats-and-bad-input"],
 )
 def test_no_kernel_strays(tmp_path, checks):
     output = memcheck(tmp_path, "--tier=smoke", *(f"--only={name}" for name in checks))
     assert "Checks passed" in output and "ERROR SUMMARY: 0 errors" in output, output
+
+
+def test_no_kernel_of_an_optional_feature_strays(tmp_path):
+    """Plain calls on one node. The features' own checks also use side streams and NCCL, and do not end here."""
+    shape = {"num_experts": 8, "top_k": 3, "hidden": 64, "max_tokens": 16, "layout": "batched", "mode": "latency"}
+    rounds = (Round(tokens=(16, 16), routing="one-rank"), Round(tokens=(0, 7), unused="some"))
+    (tmp_path / "cases").mkdir()
+    for name, fields in FEATURES.items():
+        case = Case(config=ep.Config(**shape | fields), rounds=rounds)
+        write_case(tmp_path / "cases" / f"{name}.json", SavedCase(case=case))
+    output = memcheck(tmp_path, "--regressions=cases", "--only=saved")
+    assert f"Checks passed: {len(FEATURES)} passed" in output and "ERROR SUMMARY: 0 errors" in output, output
 
 
 def test_a_stray_read_would_show(tmp_path):

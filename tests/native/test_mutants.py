@@ -100,3 +100,12 @@ def test_a_sample_is_caught_for_the_right_reasons():
         assert verdict.startswith(name)
         assert "caught by races/" in verdict
         assert reason in verdict.partition("Missing:")[2]
+
+
+@pytest.mark.gpu
+def test_pressure_on_a_gpu_passes_the_kernels_and_catches_a_missing_wait():
+    options = ["--placement=streams", "--jobs=1", "--only=pressure", "combine._end_reads/no-wait-READ"]
+    command = [sys.executable, "ci/mutate.py", *options]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "caught by pressure/inner-delays" in done.stdout

@@ -13,9 +13,9 @@ from ep.checks.case import Case, Trip
 from ep.checks.drawing import draw_trip
 from ep.checks.on_rank import hazards
 from ep.checks.on_rank.membership import Membership
+from ep.checks.on_rank.pressure import Pressure
 from ep.checks.on_rank.trip_state import INITIAL_COUNT, TripState, clone_dispatched
 from ep.checks.on_rank.verifier import Verifier
-from ep.checks.pressure.source import Pressure
 from ep.contract.group import Group
 from ep.contract.limits import Limits
 from ep.ranks import phase

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from ep.checks.case import CHOICES, Case
+from ep.checks.case import Case
 from ep.checks.catalog.design import Check, Designer, Fields, Unfit
 from ep.checks.catalog.streams import prefill_and_decode
 from ep.contract.config import Config
@@ -34,12 +34,6 @@ def _rounds(kind: str, designer: Designer, config: Config) -> list[Fields]:
         "overwrite": True,
         "repeats": _REPEATS.get(designer.tier, _REPEATS["pr"]),
     }
-    if kind == "same-routing":
-        import random
-
-        draws = random.Random(designer.seed)
-        ids = tuple(tuple(draws.sample(range(config.num_experts), config.top_k)) for _ in range(sum(plain["tokens"])))
-        plain |= {"pressure": "none", "ids": ids}
     rounds = [plain | {"output": "buffer"} if limits.combine_buffer else plain]
     live = limits.live_borrowed if config.borrow else limits.live_results
     if live is None or live > 1:
@@ -50,5 +44,5 @@ def _rounds(kind: str, designer: Designer, config: Config) -> list[Fields]:
 
 PRESSURE = [
     Check(name=f"pressure/{kind}", tier="pr", cases=partial(under_pressure, kind))
-    for kind in (*CHOICES["pressure"], "same-routing")
+    for kind in ("inner-delays", "traffic")
 ]

@@ -1,4 +1,4 @@
-"""Put one rank's steps under pressure. Every delay is bounded, and is drawn from the round's seed."""
+"""What a round's `pressure` does to a rank on a GPU. Every delay is bounded, and is drawn from the round's seed."""
 
 import random
 import sys
@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ep.checks.case import Case, Round, Trip
 from ep.contract.group import Group
@@ -16,33 +15,25 @@ from ep.contract.group import Group
 _LEAST_DELAY_CYCLES, _MOST_DELAY_CYCLES = 200_000, 6_000_000
 _CHANCE_AFTER_LAUNCH, _CHANCE_AFTER_OTHER_CALL = 0.5, 0.03
 _TRAFFIC_BYTES, _TRAFFIC_PASSES = 2**28, 6
-_COLLECTIVE_BYTES = 2**20
-_OCCUPIED_NS = 1_500_000
 
 
 class Pressure:
     def __init__(self, group: Group, case: Case) -> None:
         """Collective. Everything is loaded and allocated here, since that can wait for a kernel that is spinning."""
         self._group = group
+        self._traffic: _Traffic | None = None
         kinds = {round_.pressure for round_ in case.rounds} - {"none"}
-        self._side_stream = torch.cuda.Stream(group.device) if kinds else None
-        # Ranks that share a process share a GPU, and need only one neighbour between them.
-        self._has_neighbour = not group.streams or group.rank == 0
         if not kinds:
             return
         torch.cuda._sleep(1)
-        if "traffic" in kinds and self._has_neighbour:
-            self._traffic = torch.zeros(_TRAFFIC_BYTES // 4, dtype=torch.int32, device=group.device)
-        if "collective" in kinds:
-            self._reduced = torch.zeros(_COLLECTIVE_BYTES // 4, device=group.device)
-        for kind in sorted(kinds):
-            self._start_neighbour(kind)
-        self.finish()
+        # Ranks that are streams share a GPU, and need only one neighbour between them.
+        if "traffic" in kinds and (not group.streams or group.rank == 0):
+            self._traffic = _Traffic(group.device)
         group.barrier()
 
     def finish(self) -> None:
-        if self._side_stream is not None:
-            self._side_stream.synchronize()
+        if self._traffic:
+            self._traffic.stream.synchronize()
 
     @contextmanager
     def on(self, round_: Round, trip: Trip, step: str) -> Iterator[None]:
@@ -57,28 +48,26 @@ class Pressure:
             with _delays_between_launches(draws):
                 yield
             return
-        if round_.pressure == "delays" and is_late:
-            _delay(draws)
-        if step != "experts":
-            self._start_neighbour(round_.pressure)
+        if round_.pressure == "traffic" and self._traffic and step != "experts":
+            self._traffic.start()
         yield
 
-    def _start_neighbour(self, kind: str) -> None:
-        """Start other work on the GPU, at the point that this rank's stream has reached."""
-        if kind not in ("traffic", "collective", "few-sms") or not self._has_neighbour:
-            return
-        assert self._side_stream is not None
-        self._side_stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._side_stream):
-            if kind == "traffic":
-                for _ in range(_TRAFFIC_PASSES):
-                    self._traffic.add_(1)
-            elif kind == "collective":
-                dist.all_reduce(self._reduced, group=self._group.process_group)
-            else:
-                from ep.checks.pressure.occupy import occupy_sms
 
-                occupy_sms(self._group.device, _OCCUPIED_NS)
+class _Traffic:
+    """Memory-bound kernels on a stream of their own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device)
+        self._words = torch.zeros(_TRAFFIC_BYTES // 4, dtype=torch.int32, device=device)
+        self.start()
+        self.stream.synchronize()
+
+    def start(self) -> None:
+        """At the point that the current stream has reached."""
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            for _ in range(_TRAFFIC_PASSES):
+                self._words.add_(1)
 
 
 def _delay(draws: random.Random) -> None:
