@@ -69,7 +69,9 @@ def _beside(measurement: Measurement) -> str | None:
         return f"{name}: {figure(time_us)} us is {time_us / median_us:.2f} times the median of {figure(median_us)} us."
     if beside_us.keys() >= {"call", "gemm"}:
         call_us, gemm_us = beside_us["call"], beside_us["gemm"]
-        hidden = (call_us + gemm_us - time_us) / min(call_us, gemm_us)
+        shorter_us = min(call_us, gemm_us)
+        # Together they may take longer than one after the other, or by noise less than the longer alone.
+        hidden = min(max(call_us + gemm_us - time_us, 0), shorter_us) / shorter_us
         return (
             f"{name}: {figure(time_us)} us together; alone, the call takes {figure(call_us)} us and the GEMM"
             f" {figure(gemm_us)} us, so {hidden:.0%} of the shorter is hidden."

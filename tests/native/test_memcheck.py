@@ -49,7 +49,7 @@ def test_no_kernel_strays(tmp_path, checks):
 
 
 def test_no_kernel_of_an_optional_feature_strays(tmp_path):
-    """Plain calls on one node. The features' own checks also use side streams and NCCL, and do not end here."""
+    """Plain calls on one node. The features' own checks take many minutes under the sanitizer."""
     shape = {"num_experts": 8, "top_k": 3, "hidden": 64, "max_tokens": 16, "layout": "batched", "mode": "latency"}
     rounds = (Round(tokens=(16, 16), routing="one-rank"), Round(tokens=(0, 7), unused="some"))
     (tmp_path / "cases").mkdir()

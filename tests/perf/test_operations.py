@@ -98,3 +98,10 @@ def test_a_backends_name_stays_text_on_the_page():
     timed = [Measurement(backend=name, case=case, launches_us=[9], floor_us=3) for case in cases]
     page = sweep_page(results(*timed), skipped=[])
     assert "<script>" not in page and page.count("_&lt;script&gt;$x$") == 3 and page.count("<svg") == 2
+
+
+@pytest.mark.parametrize(("together_us", "share"), [(95, "100%"), (170, "0%")])
+def test_the_hidden_share_stays_between_nothing_and_all(together_us, share):
+    beside_us = {"call": 40, "gemm": 100}
+    overlap = Measurement(backend="a", case="overlap-dispatch/x", launches_us=[together_us], beside_us=beside_us)
+    assert f"so {share} of the shorter" in render_bench_table(results(overlap))
