@@ -109,3 +109,10 @@ def test_pressure_on_a_gpu_passes_the_kernels_and_catches_a_missing_wait():
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "caught by pressure/inner-delays" in done.stdout
+
+
+def test_a_single_rank_is_searched_for_races_too():
+    options = ["--no-control", "--jobs=1", "--only=races/ranks/1", "dispatch.ep_dispatch_scatter/no-await_earlier"]
+    command = [sys.executable, "ci/mutate.py", *options]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert "caught by races/ranks/1" in done.stdout, done.stdout + done.stderr

@@ -33,6 +33,7 @@ class RaceJudge:
         self._tried_large: set[tuple[str, str, str]] = set()
         self._kernels: set[str] = set()
         self._kernels_run: set[str] = set()
+        self._has_seen_shared_memory = False
 
     @property
     def kernels_never_run(self) -> list[str]:
@@ -74,7 +75,9 @@ class RaceJudge:
             )
             return self._ranks.run(record_case, recording, self._backend, sent, **timing)
 
-        verdict = record_and_judge(self._ranks, run)
+        # A single rank shares nothing. It counts only for a backend whose exchange the checker has seen.
+        verdict = record_and_judge(self._ranks, run, must_share=case.ranks > 1 or not self._has_seen_shared_memory)
+        self._has_seen_shared_memory |= verdict.program.has_shared_memory()
         self._kernels_run |= verdict.program.kernels()
         self._kernels.update(*(result.kernels for result in verdict.results))
         return verdict

@@ -32,7 +32,7 @@ class RaceVerdict:
     error: RankError | None = None
 
 
-def record_and_judge(ranks: Ranks, run: Callable[[Path], list[Any]]) -> RaceVerdict:
+def record_and_judge(ranks: Ranks, run: Callable[[Path], list[Any]], *, must_share: bool = True) -> RaceVerdict:
     """`run` makes the ranks record into the folder that it is given."""
     error, results = None, []
     with TemporaryDirectory(prefix="ep-races-") as name:
@@ -44,7 +44,7 @@ def record_and_judge(ranks: Ranks, run: Callable[[Path], list[Any]]) -> RaceVerd
             error = raised
         with _without_collector():
             program = Program(read_events(folder, until=saved_until(folder / BOARD_FILE, ranks.size)))
-            return RaceVerdict(program=program, results=results, **_findings(program, error))
+            return RaceVerdict(program=program, results=results, **_findings(program, error, must_share))
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
-def _findings(program: Program, error: RankError | None) -> dict[str, Any]:
+def _findings(program: Program, error: RankError | None, must_share: bool) -> dict[str, Any]:
     if not program.kernels() and error is None:
         return {"unjudged": "no Triton kernel ran, so there was nothing to check"}
     unseen = [each.what for each in program.of_kind(events.Unseen) if each.certain]
@@ -77,6 +77,6 @@ def _findings(program: Program, error: RankError | None) -> dict[str, Any]:
         return {"report": describe_deadlock(program), "is_deadlock": True}
     if error is not None:
         return {"error": error}
-    if not program.has_shared_memory():
+    if must_share and not program.has_shared_memory():
         return {"unjudged": "the ranks shared no memory, so there was nothing to check"}
     return {}

@@ -158,6 +158,15 @@ def more_ranks(ranks: int, designer: Designer) -> Iterator[Case]:
         )
 
 
+def one_rank(designer: Designer) -> Iterator[Case]:
+    """With no peer to wait for, a kernel also loses the barriers that come with a wait."""
+    designer = _on_ranks(designer, 1)
+    if designer.ranks > 1:
+        raise Unfit("the backend does not support a single rank")
+    for variant in designer.supported_variants():
+        yield from _case(designer, variant, {"tokens": (5,)}, {"tokens": (3,), "exact": False})
+
+
 def nodes(designer: Designer) -> Iterator[Case]:
     if not designer.limits.multi_node:
         raise Unfit("the backend does not support several nodes")
@@ -210,6 +219,7 @@ RACES = [
     *in_variants("races/long-rows", long_rows, tier="pr", uncommon_tier="nightly"),
     *in_variants("races/large", large, tier="pr", uncommon_tier="nightly"),
     Check(name="races/options", tier="pr", cases=options),
+    Check(name="races/ranks/1", tier="pr", cases=one_rank),
     Check(name="races/ranks/3", tier="pr", cases=lambda designer: more_ranks(3, designer)),
     Check(name="races/masks", tier="pr", cases=masks, concerns=lambda limits: limits.rank_masks),
     Check(name="races/ranks/4", tier="pr", cases=lambda designer: more_ranks(4, designer)),
