@@ -72,7 +72,7 @@ class CaseRunner:
             ranks_per_node=settings.ranks_per_node,
             hosts=topology.hosts,
             nvlink_domains=topology.nvlink_domains,
-            interpreted=settings.placement == "cpu" and has_native_kernels(load(settings.backend)),
+            native_kernels=has_native_kernels(load(settings.backend)),
         )
         on_cpu = settings.placement == "cpu"
         self.timeout_s = hang_timeout_s(settings, limits)

@@ -24,10 +24,15 @@ class Target:
     ranks_per_node: int | None = None
     hosts: int = 1
     nvlink_domains: int | None = None  # None means that each host is a domain of its own
-    interpreted: bool = False  # the kernels run in Triton's interpreter, where each token takes milliseconds
+    native_kernels: bool = False  # the backend is `native`, or a subclass of it
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "limits", self.limits.for_ranks(self.ranks))
+
+    @property
+    def interpreted(self) -> bool:
+        """Whether the kernels run in Triton's interpreter, where each token takes milliseconds."""
+        return self.native_kernels and self.placement == "cpu"
 
     def topology(self, ranks: int) -> Topology:
         return Topology(ranks=ranks, hosts=self.hosts, nvlink_domains=self.nvlink_domains)

@@ -67,4 +67,4 @@ def _with_supported(designer: Designer, case: Case, options: Fields) -> Case:
     return case
 
 
-COMBINATIONS = in_variants("combinations", combinations, tier="pr")
+COMBINATIONS = in_variants("combinations", combinations, tier="pr", essential=True)

@@ -23,7 +23,8 @@ LATENCY_VARIANT = {"layout": "expert", "mode": "latency"}
 COMMON_VARIANTS = (MAIN_VARIANT, LATENCY_VARIANT)
 # Every backend meets these, if only to skip them. It meets any other layout only by declaring it.
 BASIC_VARIANTS = (*COMMON_VARIANTS, {"layout": "expert", "mode": "throughput"}, {"layout": "rank", "mode": "latency"})
-VARIANTS = (*BASIC_VARIANTS, {"layout": "batched", "mode": "latency"}, {"layout": "batched", "mode": "throughput"})
+RAREST_VARIANT = {"layout": "batched", "mode": "throughput"}
+VARIANTS = (*BASIC_VARIANTS, {"layout": "batched", "mode": "latency"}, RAREST_VARIANT)
 
 # Every backend meets these row formats, if only to refuse them. It meets any other format only by declaring it, so a
 # backend that was written before a format existed is never asked for it.
@@ -77,12 +78,16 @@ class Designer:
         return self.target.interpreted and self.tier != "nightly"
 
     @property
-    def is_brief(self) -> bool:
-        """Whether an optional feature gets only its first case here.
+    def is_crowded(self) -> bool:
+        """Whether this tier has no time for every feature in every variant, all of which the native backend has."""
+        return self.target.native_kernels and self.tier != "nightly"
 
-        Interpreted kernels are slow, so `pr` has time for all cases only in the common variants, and `smoke` in none.
-        """
-        return self.is_slow and (self.tier == "smoke" or self.fixed not in COMMON_VARIANTS)
+    @property
+    def is_brief(self) -> bool:
+        """Whether an optional feature gets only its first case here."""
+        if self.is_slow and self.tier == "smoke":
+            return True
+        return self.is_crowded and self.fixed not in COMMON_VARIANTS
 
     def supported_variants(self) -> list[Fields]:
         """Those for which a config fits. The backend's rules may forbid a pair of a declared layout and mode."""
@@ -264,12 +269,19 @@ def in_variants(
     main_share: float | None = None,
     variants: Sequence[dict[str, str]] = VARIANTS,
     concerns: Concerns = _every_backend,
+    essential: bool = False,
 ) -> list[Check]:
     """A check named NAME/LAYOUT-MODE for each variant.
 
     `uncommon_tier` puts the uncommon ones in a larger tier, unless a backend has no common variant with that layout or
-    that mode. `main_share` is the share of the first variant that a backend supports.
+    that mode. `main_share` is the share of the first variant that a backend supports. A crowded tier tries the rarest
+    variant only in the checks that are `essential`.
     """
+
+    def cases_in_time(designer: Designer) -> Iterable[Case]:
+        if designer.is_crowded and designer.fixed == RAREST_VARIANT and not essential:
+            raise Unfit("for the native kernels, this variant is left to the nightly tier")
+        return cases(designer)
 
     def concerns_in(variant: Fields, limits: Limits) -> bool:
         return _meets(variant, limits) and concerns(limits)
@@ -278,7 +290,7 @@ def in_variants(
         Check(
             name=f"{name}/{variant['layout']}-{variant['mode']}",
             tier=tier if variant in COMMON_VARIANTS else uncommon_tier or tier,
-            cases=cases,
+            cases=cases_in_time,
             share=main_share if main_share and variant == MAIN_VARIANT else share,
             fixed=tuple(variant.items()),
             concerns=partial(concerns_in, variant),

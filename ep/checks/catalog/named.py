@@ -35,7 +35,10 @@ def edge(
 
         name = "edges/" + make_cases.__name__.replace("_", "-")
         uncommon_tier = "smoke" if all_in_smoke else "pr"
-        EDGES.extend(in_variants(name, with_reference, uncommon_tier=uncommon_tier, variants=variants))
+        checks = in_variants(
+            name, with_reference, uncommon_tier=uncommon_tier, variants=variants, essential=all_in_smoke
+        )
+        EDGES.extend(checks)
         return make_cases
 
     return register

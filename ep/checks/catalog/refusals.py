@@ -108,8 +108,8 @@ def stale_handle(designer: Designer) -> Iterator[Case]:
 
 REFUSALS = [
     Check(name="refusals/outside-limits", cases=outside_limits),
-    *in_variants("refusals/too-many-tokens", too_many_tokens),
-    *in_variants("refusals/too-many-rows", too_many_rows),
+    *in_variants("refusals/too-many-tokens", too_many_tokens, essential=True),
+    *in_variants("refusals/too-many-rows", too_many_rows, essential=True),
     Check(name="refusals/bad-tensors", cases=bad_tensors),
     *in_variants("refusals/bad-ids", bad_ids, uncommon_tier="pr"),
     Check(name="refusals/unequal-configs", cases=scripted("unequal-configs")),

@@ -22,7 +22,9 @@ def determinism(designer: Designer) -> Iterator[Case]:
     for config in _configs(designer):
         # A late rank costs time, so only the usual dtype on the run's own nodes has one.
         is_plain = config.dtype != torch.float32 and config.ranks_per_node == designer.target.ranks_per_node
-        late = (0, designer.ranks - 1) if is_plain or len(designer.limits.dtypes) == 1 else ()
+        late: tuple[int, ...] = (0, designer.ranks - 1) if is_plain or len(designer.limits.dtypes) == 1 else ()
+        if designer.is_slow and {"layout": config.layout, "mode": config.mode} not in COMMON_VARIANTS:
+            late = ()
         rounds: list[Fields] = [{"repeats": 3}, *({"delay": rank} for rank in late)]
         case = designer.case(*rounds, config=config, script="determinism")
         yield case.with_rounds(tokens=designer.full_tokens(config))
@@ -79,7 +81,7 @@ def _configs(designer: Designer) -> Iterator[Config]:
         if config is None:
             continue
         yield config
-        if designer.is_slow and variant not in COMMON_VARIANTS:
+        if designer.is_crowded and variant not in COMMON_VARIANTS:
             continue
         others = [replace(config, dtype=torch.float32)] if config.dtype != torch.float32 else []
         if designer.target.nodes(config, designer.ranks) == 1:
