@@ -43,7 +43,7 @@ _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
 }
 _NARROW_FLOATS = {"bf16": tl.bfloat16, "f16": tl.float16, "e4m3": tl.float8e4nv, "e5m2": tl.float8e5}
 _HARMLESS = ("lo", "rn", "approx", "full", "ftz", "to", "global")
-_COMPARISONS = {
+_COMPARISONS: dict[str, Callable[..., np.ndarray]] = {
     "eq": np.equal,
     "ne": lambda a, b: (a < b) | (a > b),  # false for NaN
     "lt": np.less,
