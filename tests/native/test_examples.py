@@ -51,6 +51,6 @@ def test_a_transformers_model_has_the_loss_and_gradients_of_the_unsplit_one(opti
     ranks = re.findall(r"loss ([\d.]+), unsplit ([\d.]+), largest gradient error ([\d.]+)", printed)
     assert len(ranks) == 2, printed
     for loss, unsplit_loss, gradient_error in ranks:
-        # The two models round to BF16 at different places. A row at the wrong expert moves a gradient by over 20%.
+        # The two models round to BF16 at different places.
         assert float(loss) == pytest.approx(float(unsplit_loss), rel=2e-3)
         assert float(gradient_error) < 0.04
