@@ -32,6 +32,7 @@ def test_a_seeded_fault_is_caught_by_its_check(bench, fault):
     assert trial.state == "caught", trial.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [*SOUND, "native"])
 def test_a_right_backend_passes(bench, backend):
     theirs = {fault.check for fault in FAULTS if fault.in_kernel}

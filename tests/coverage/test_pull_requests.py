@@ -21,6 +21,7 @@ SUITE = "suite", "--base-ref", "HEAD"
 TIMED = *SUITE, "--case", "dispatch/rehearsal", "--launches", "3"
 
 
+@pytest.mark.slow
 def test_a_new_bug_behind_narrower_limits_passes_only_once_accepted(change):
     change.table(only=[PLAIN, STRIDES])
     change.commit()
