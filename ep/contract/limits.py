@@ -48,6 +48,7 @@ class Limits:
     refuses_other_ids: bool = True  # ids that those two exclude give an error or a right result, and so may be tried
     strided_inputs: bool = True  # inputs need not be contiguous
     row_order: Literal["source", "any"] = "any"  # "source": by expert, source rank, token and slot
+    slots_in_place: bool = True  # in the rank layout, each id and weight stays in the column that the sender gave it
     # How often combine may round a value to config.dtype, counting the result. On several nodes one more is allowed.
     rounding_steps: int = 2
     fp32_sums: bool = True  # if not, sums are kept in config.dtype, and each addition rounds once more

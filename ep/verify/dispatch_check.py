@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -43,6 +43,7 @@ class DispatchCheck:
     """`sent_rows` is every rank's rows, on the device that is to compare them. `device` is the rank's own.
 
     `routing_fields` says which of `topk_ids` and `topk_weights` the backend delivers. The others are never read.
+    Without `slots_in_place`, each row's slots are sorted on both sides before they are compared.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class DispatchCheck:
         device: torch.device,
         sent_rows: torch.Tensor,
         any_order: bool,
+        slots_in_place: bool,
         routing_fields: Collection[str],
     ) -> None:
         self._inputs = inputs
@@ -61,6 +63,7 @@ class DispatchCheck:
         self._device = device
         self._sent_rows = sent_rows
         self._any_order = any_order
+        self._slots_in_place = slots_in_place or inputs.config.recv_layout.row_per_slot
         self._has_ids = "topk_ids" in routing_fields
         self._has_weights = "topk_weights" in routing_fields
         self._layout = inputs.config.recv_layout
@@ -69,7 +72,11 @@ class DispatchCheck:
 
     @cached_property
     def wanted(self) -> oracle.Arrivals:
-        return oracle.arrivals(self._inputs, self._rank)
+        wanted = oracle.arrivals(self._inputs, self._rank)
+        if self._slots_in_place:
+            return wanted
+        ids, weights = _sort_slots(wanted.ids, wanted.weights)
+        return replace(wanted, ids=ids, weights=weights)
 
     @cached_property
     def _live_rows(self) -> np.ndarray:
@@ -171,6 +178,8 @@ class DispatchCheck:
         weights = None
         if self._has_weights and got.topk_weights is not None:
             weights = np.where(ids >= 0, got.topk_weights.detach().cpu().numpy(), 0)
+            if not self._slots_in_place:
+                ids, weights = _sort_slots(ids, weights)
         received = _Received(got, ids, weights)
         try:
             self._check_rows(received, self._live_rows)
@@ -248,7 +257,7 @@ class DispatchCheck:
         tokens = wanted.token[live]
         row_name = partial(self._name_row, rows, tokens)
         with keeping_wrong_row(partial(self._wrong_row, received, rows, live)):
-            require_rows_equal(row_name, "topk_ids", received.ids[rows], wanted.ids[live])
+            _require_ids(row_name, received.ids[rows], wanted.ids[live])
             if received.weights is not None:
                 require_rows_equal(row_name, "topk_weights", received.weights[rows], wanted.weights[live])
         for chunk in row_chunks(len(rows), self._config.hidden):
@@ -364,3 +373,19 @@ class DispatchCheck:
 def _routing_fingerprints(ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
     weight_bits = weights.astype(np.float32).view(np.int32)
     return fingerprints(torch.from_numpy(np.concatenate([ids, weight_bits], axis=1)))
+
+
+def _sort_slots(ids: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's slots, from the highest id down. The bits of their weights order the slots of one expert."""
+    order = np.lexsort((weights.astype(np.float32).view(np.int32), -ids), axis=1)
+    return np.take_along_axis(ids, order, axis=1), np.take_along_axis(weights, order, axis=1)
+
+
+def _require_ids(row_name: RowName, ids: np.ndarray, wanted: np.ndarray) -> None:
+    try:
+        require_rows_equal(row_name, "topk_ids", ids, wanted)
+    except Mismatch as mismatch:
+        if np.array_equal(np.sort(ids, axis=1), np.sort(wanted, axis=1)):
+            advice = "if your kernels reorder a row's slots, declare Limits(slots_in_place=False)"
+            mismatch.args = (f"{mismatch}; {advice}",)
+        raise

@@ -157,7 +157,8 @@ class RoundTrip:
             weights = got.topk_weights.cpu().numpy()
         rows = bits(got.rows).flatten(0, -2).view(got.rows.dtype)
         tokens = self._dispatch_check.trace_tokens(rows, live=np.flatnonzero((ids >= 0).any(axis=1)))
-        return served_slots(self.inputs, self.rank, tokens=tokens, ids=ids, weights=weights)
+        served = served_slots(self.inputs, self.rank, tokens=tokens, ids=ids, weights=weights)
+        return served if self.limits.slots_in_place else [slot._replace(slot=None) for slot in served]
 
     def accept_choice(self, slot_ranks: np.ndarray) -> None:
         """Judge the results by this choice of replicas. With replicas, call it before any check but `check_form`."""
@@ -220,6 +221,7 @@ class RoundTrip:
             device=self.device,
             sent_rows=self._all_rows,
             any_order=self.limits.row_order != "source",
+            slots_in_place=self.limits.slots_in_place,
             routing_fields=self.limits.routing_fields(self.config),
         )
 

@@ -92,6 +92,38 @@ def test_one_wrong_bit_is_found_in_the_last_chunk_of_a_large_result(order):
         trip.check_combine(out)
 
 
+def reordered_slots(limits, id_columns, weight_columns):
+    """One rank's trip, and a result whose ids and weights come from these columns of what it sent."""
+    config = ep.Config(num_experts=4, top_k=3, hidden=8, max_tokens=3)
+    group = SimpleNamespace(rank=0, size=1, device=torch.device("cpu"), streams=False)
+    inputs = draw_inputs(config, [3], np.array([[2, -1, 0], [1, 1, 3], [-1, 3, -1]]), (0, 0))
+    trip = RoundTrip(group, limits, inputs, nodes=1)
+    ids, weights = trip.topk_ids[:, id_columns], trip.topk_weights[:, weight_columns]
+    return trip, ep.Dispatched(rows=trip.x, topk_ids=ids, topk_weights=weights, num_rows=3, handle=None)
+
+
+@pytest.mark.parametrize("order", ["source", "any"])
+def test_slots_may_be_reordered_only_if_that_is_declared(order):
+    trip, got = reordered_slots(ep.Limits(row_order=order), [1, 2, 0], [1, 2, 0])
+    with pytest.raises(Mismatch, match=r"topk_ids: got .* declare Limits\(slots_in_place=False\)$"):
+        trip.check_dispatch(got)
+    for columns in ([1, 2, 0], [1, 0, 2]):
+        trip, got = reordered_slots(ep.Limits(row_order=order, slots_in_place=False), columns, columns)
+        assert trip.check_dispatch(got).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("id_columns", "weight_columns", "wrong"),
+    [([2, 1, 0], [0, 1, 2], "topk_weights"), ([0, 0, 2], [0, 0, 2], "topk_ids")],
+    ids=["the weights stay behind", "a slot takes another's place"],
+)
+def test_reordered_slots_must_all_arrive_with_their_weights(id_columns, weight_columns, wrong):
+    trip, got = reordered_slots(ep.Limits(slots_in_place=False), id_columns, weight_columns)
+    with pytest.raises(Mismatch, match=f"{wrong}: got") as failure:
+        trip.check_dispatch(got)
+    assert "declare" not in str(failure.value)
+
+
 def test_stream_ranks_that_share_the_oracle_are_each_held_to_their_own_tokens_and_weights():
     config = ep.Config(num_experts=2, top_k=1, hidden=8, max_tokens=3, layout="expert")
     inputs = draw_inputs(config, [3, 3], np.array([[0], [0], [0], [1], [1], [1]]), (0, 0))

@@ -35,7 +35,7 @@ class _NearestReplica(Reference):
 
 
 class Foreign:
-    """A backend with its own result type, reordered rows, garbage in the padding, and narrow limits.
+    """A backend with its own result type, reordered rows and slots, garbage in the padding, and narrow limits.
 
     It also leaves the weights to the caller, except in the batched layout, where its capacity is an odd one.
     """
@@ -50,6 +50,7 @@ class Foreign:
         max_top_k=8,
         uneven_experts=False,
         strided_inputs=False,
+        slots_in_place=False,
         weights_applied_by="caller",
         fp8=("fp32", "mxfp8", "nvfp4"),
         fp8_passthrough=("ue8m0", "nvfp4"),
@@ -92,6 +93,8 @@ class Foreign:
                 changes[name] = _take(tensor, raw.order)
         changes["payloads"] = [_take(payload, raw.order) for payload in raw.inner.payloads]
         if not self._grouped_by_expert:
+            changes["topk_ids"] = changes["topk_ids"].flip(1)
+            changes["topk_weights"] = changes["topk_weights"].flip(1)
             changes["expert_counts"] = None  # they are optional in such a layout
         return replace(raw.inner, **changes)
 
