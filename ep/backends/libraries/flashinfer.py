@@ -68,6 +68,7 @@ FUNCTIONS_LIMITS = Limits(
 )
 ONE_SIDED_LIMITS = replace(
     FUNCTIONS_LIMITS,
+    dtypes=(torch.bfloat16, torch.float16),  # its combine raises on any other
     rank_counts=range(1, 257),
     top_ks=tuple(sorted({*TOP_KS, 3})),
     uneven_experts=False,
