@@ -1,6 +1,9 @@
 """What the adapters of other libraries share."""
 
-from contextlib import suppress
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +19,9 @@ from ep.contract.validation import agree_on_config
 from ep.transport.nodes import find_topology
 
 RuledLimits = Limits  # the name under which adapters written against 0.1.0 may import it
+
+# ep's launcher poses ranks that share a GPU as hosts of their own, but NCCL's device API must map their memory.
+NCCL_ON_A_SHARED_GPU: Mapping[str, str | None] = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_HOSTID": None}
 
 
 class OwnHandle:
@@ -62,6 +68,32 @@ def rdma_rates_gbps(root: Path = Path("/")) -> list[float]:
 
 def has_rdma_nic() -> bool:
     return bool(rdma_rates_gbps())
+
+
+def shares_a_gpu(group: Group) -> bool:
+    """Collective. Whether any two ranks have the same GPU."""
+    card = str(torch.cuda.get_device_properties(group.device).uuid)
+    places = group.all_gather_object((socket.gethostname(), card))
+    return len(set(places)) < len(places)
+
+
+@contextmanager
+def environment(wanted: Mapping[str, str | None]) -> Iterator[None]:
+    """Set or unset variables for one construction: the next buffer may need others."""
+
+    def put(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in wanted}
+    put(wanted)
+    try:
+        yield
+    finally:
+        put(before)
 
 
 def admit(backend: Any, limits: Limits, group: Group, config: Config) -> None:

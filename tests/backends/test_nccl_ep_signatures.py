@@ -4,6 +4,7 @@ Where nccl-extensions is installed, the adapter's calls must also fit its real c
 """
 
 import inspect
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from enum import IntEnum
@@ -111,6 +112,9 @@ class Handle:
             sources = got.rows[:, 0].long()
             layout_info.src_rank_counters.buffer[:] = sources.bincount(minlength=self.group.size)
             self.places += sources * outputs.tokens.buffer.shape[1] - torch.searchsorted(sources, sources)
+        if self.layout == "FLAT":  # a row's local experts come first, in ascending order
+            order = got.topk_ids.where(got.topk_ids >= 0, self.config.num_experts).argsort(dim=1)
+            got.topk_ids, got.topk_weights = got.topk_ids.gather(1, order), got.topk_weights.gather(1, order)
         written.append((outputs.topk_weights, got.topk_weights))
         if self.layout != "EXPERT_MAJOR":
             assert outputs.topk_idx.buffer.dtype == (torch.int32 if self.low_latency else torch.int64)
@@ -150,6 +154,7 @@ def stand_in(monkeypatch):
     monkeypatch.setitem(sys.modules, "nccl.ep", library)
     monkeypatch.setattr(nccl_ep, "admit", lambda *_: None)
     monkeypatch.setattr(nccl_ep, "_communicator", lambda group: group)
+    monkeypatch.setattr(nccl_ep, "shares_a_gpu", lambda group: False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: SimpleNamespace(cuda_stream=0, synchronize=lambda: 0))
 
 
@@ -169,6 +174,24 @@ def test_each_layout_is_translated_rightly(stand_in, mode, layout, row_format):
     with ThreadPoolExecutor(2) as threads:
         results = threads.map(lambda group: run_case(group, "nccl-ep", case, may_refuse=False), groups)
         assert [result.wrong_result for result in results] == [None, None]
+
+
+def test_nccl_is_told_of_a_shared_gpu_while_the_communicator_is_made(stand_in, monkeypatch):
+    seen = []
+
+    def communicator(group):
+        seen.append((os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE"), os.environ.get("NCCL_HOSTID")))
+        return group
+
+    monkeypatch.setattr(nccl_ep, "_communicator", communicator)
+    monkeypatch.setattr(nccl_ep, "shares_a_gpu", lambda group: True)
+    monkeypatch.delenv("NCCL_MULTI_RANK_GPU_ENABLE", raising=False)
+    monkeypatch.setenv("NCCL_HOSTID", "ep-rank-0")
+    group = StreamGroup(0, ThreadBarrier(1), torch.device("cpu"))
+    group.process_group = group
+    nccl_ep.NcclEP(group, ep.Config(num_experts=4, top_k=2, hidden=512, max_tokens=3)).close()
+    assert seen == [("1", None)]
+    assert (os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE"), os.environ["NCCL_HOSTID"]) == (None, "ep-rank-0")
 
 
 @pytest.mark.skipif(installed is None, reason="nccl-extensions is not installed")

@@ -5,9 +5,7 @@ It translates and never repairs, so the library's faults show.
 
 import math
 import os
-import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
@@ -17,11 +15,14 @@ import torch
 import torch.distributed as dist
 
 from ep.backends.adapting import (
+    NCCL_ON_A_SHARED_GPU,
     OwnHandle,
     admit,
+    environment,
     has_rdma_nic,
     rdma_rates_gbps,
     require_scales,
+    shares_a_gpu,
     still_open,
 )
 from ep.backends.libraries.installed import Api, Library
@@ -121,20 +122,16 @@ class DeepEP:
         self.expand = config.recv_layout.grouped_by_expert
         self.alignment = config.expert_alignment if self.expand else 1
 
-        card = str(torch.cuda.get_device_properties(self.group.device).uuid)
-        places = self.group.all_gather_object((socket.gethostname(), card))
+        self.shares_gpu = shares_a_gpu(self.group)
         topology = find_topology(self.group)
         if config.num_qps == 0 and topology.domains(config.ranks_per_node) > 1:
             raise UnsupportedError("num_qps=0 means no network, but the ranks are on several nodes")
-        self.shares_gpu = len(set(places)) < len(places)
-        wanted: dict[str, str | None] = {}
-        if self.shares_gpu:  # ep's launcher poses such ranks as hosts of their own, but DeepEP must map their memory
-            wanted |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_HOSTID": None}
+        wanted = dict(NCCL_ON_A_SHARED_GPU) if self.shares_gpu else {}
         # Its network layer, NCCL GIN, fails without a NIC even when no row would cross one.
         if config.num_qps == 0 or (topology.nvlink_domains == 1 and not _nccl_has_rdma()):
             wanted["EP_DISABLE_GIN"] = "1"
         timeout_s = math.ceil(config.timeout_s)
-        with _environment(wanted):
+        with environment(wanted):
             self.network = int(os.environ.get("EP_DISABLE_GIN", "0")) == 0 and self.group.size > 1
             self.buffer = getattr(self.library, api.attribute)(
                 _host_group(self.group.process_group),
@@ -346,22 +343,3 @@ def _host_group(process_group: dist.ProcessGroup) -> dist.ProcessGroup:
     """
     ranks = dist.get_process_group_ranks(process_group)
     return dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
-
-
-@contextmanager
-def _environment(wanted: dict[str, str | None]) -> Iterator[None]:
-    """Set or unset variables for one construction: the next buffer may need others."""
-
-    def put(values: dict[str, str | None]) -> None:
-        for name, value in values.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-    before = {name: os.environ.get(name) for name in wanted}
-    put(wanted)
-    try:
-        yield
-    finally:
-        put(before)

@@ -16,7 +16,18 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
-from ep.backends.adapting import OwnHandle, admit, has_rdma_nic, require_room, require_scales, still_open, take_rows
+from ep.backends.adapting import (
+    NCCL_ON_A_SHARED_GPU,
+    OwnHandle,
+    admit,
+    environment,
+    has_rdma_nic,
+    require_room,
+    require_scales,
+    shares_a_gpu,
+    still_open,
+    take_rows,
+)
 from ep.backends.libraries.installed import Api, Library
 from ep.contract.config import Config
 from ep.contract.dispatched import Dispatched
@@ -75,6 +86,7 @@ _LIMITS = Limits(
     repeated_ids=False,  # the high-throughput routing is a bitmap
     refuses_other_ids=False,
     strided_inputs=False,
+    slots_in_place=False,  # the high-throughput kernels rebuild a row's slots from that bitmap, packed to the left
     weights_applied_by="caller",
     delivers_ids=False,
     live_results=2,
@@ -189,7 +201,9 @@ class NcclEP:
             num_qp_per_rank=config.num_qps or 0,
             timeout_ns=int(config.timeout_s * 1e9),
         )
-        self.ep_group: Any = library.Group.create(_communicator(group.process_group), group_config)
+        with environment(NCCL_ON_A_SHARED_GPU if shares_a_gpu(group) else {}):
+            communicator = _communicator(group.process_group)
+        self.ep_group: Any = library.Group.create(communicator, group_config)
         self.routes: list[Any] = []
         any_ids = torch.arange(config.top_k, device=group.device)[None]
         layout_info = self._layout_info(self._new_counters())  # as in dispatch, or one more kernel would be compiled
@@ -422,5 +436,10 @@ class NcclEPLatency(NcclEP):
     """The low-latency algorithm alone, which can also quantise BF16 rows."""
 
     limits: ClassVar[Limits] = replace(
-        _LIMITS, layouts=("batched", "rank"), modes=("latency",), dtypes=(torch.bfloat16,), fp8=("fp32",)
+        _LIMITS,
+        layouts=("batched", "rank"),
+        modes=("latency",),
+        dtypes=(torch.bfloat16,),
+        slots_in_place=True,
+        fp8=("fp32",),
     )
