@@ -498,6 +498,32 @@ def test_a_wait_for_blocks_that_are_not_resident_is_a_deadlock(findings):
 
 
 @triton.jit
+def take_turns(rows, flags, out, rank, SEM: tl.constexpr):
+    """Rank 0 fills a slot and rank 1 empties it. Before each wait, both read again a row that never changes."""
+    column = tl.arange(0, ROW)
+    for turn in range(4):
+        await_flag(flags + 1 - rank, turn + rank, "acquire")
+        if rank == 0:
+            tl.store(rows + ROW + column, turn + 1)
+        else:
+            tl.store(out + column, tl.load(rows + ROW + column))
+        tl.store(out + column, tl.load(rows + column))
+        tl.debug_barrier()
+        tl.atomic_xchg(flags + rank, turn + 1, sem=SEM, scope="sys")
+
+
+def ring_of_one_slot(group, recording, sem):
+    rows, flags, out = shared(recording)
+    with recorded(group, recording):
+        take_turns[(1,)](rows, flags, out, group.rank, sem)
+
+
+@pytest.mark.parametrize(("sem", "wanted"), [("release", ""), ("relaxed", NO_RELEASE)])
+def test_a_wait_is_recognised_after_a_read_that_repeats_an_earlier_one(findings, sem, wanted):
+    check(findings, wanted, ring_of_one_slot, sem)
+
+
+@triton.jit
 def unknown_instruction(flags):
     ptx("multimem.red.release.sys.global.add.u32 [$1], $2;", flags, 1)
 

@@ -7,6 +7,7 @@ from ep.checks.races.events import Runs, Site
 
 _REPEATS = 2
 _REPEATS_AMONG_WRITES = 64  # a wait may count its tries in memory, but so may a loop that just reloads a pointer
+_LEAD_OF_A_LOOP = 64  # the repeats by which its reads outrun one that is not part of it
 _TRIES_WHEN_STUCK = 100
 
 
@@ -31,16 +32,22 @@ class SpinWatch:
         earlier = self._reads.get(key)
         if earlier is None or earlier.value != read.value:
             self._reads[key] = read
-            for repeated in self._repeated:
-                repeated.repeats = 0
-            self._repeated.clear()
-            self._has_written = False
+            self._forget_repeats()
             self._free_tries = 0
             return True
+        if self._repeated and earlier.repeats > self._repeated[0].repeats + _LEAD_OF_A_LOOP:
+            # The first to repeat came before the loop, as when a slot of a ring is read again.
+            self._forget_repeats()
         if not earlier.repeats:
             self._repeated.append(earlier)
         earlier.repeats += 1
         return False
+
+    def _forget_repeats(self) -> None:
+        for repeated in self._repeated:
+            repeated.repeats = 0
+        self._repeated.clear()
+        self._has_written = False
 
     def note_write(self) -> None:
         self._has_written = True
