@@ -37,7 +37,7 @@ def describe_races(program: Program, races: list[Race]) -> str:
         f"race on {_memory(program, race.address, first, second)}:",
         *_describe_access(program, first),
         *_describe_access(program, second),
-        *(f"Missing: {edge}" for edge in missing or [_no_signal(first, second)]),
+        *(f"Missing: {edge}" for edge in missing or [_no_signal(program, first, second)]),
     ]
     if len(races) > 1:
         lines.append(f"Other pairs of lines that race: {len(races) - 1}.")
@@ -87,10 +87,13 @@ def _memory(program: Program, address: int, *accesses: Access) -> str:
     return memory
 
 
-def _no_signal(first: Access, second: Access) -> str:
+def _no_signal(program: Program, first: Access, second: Access) -> str:
     if first.block == second.block:
         return "a barrier between the two, since different threads of the block make them"
     if not first.writes:
+        # The read came first in this schedule. Within one call, it was more likely meant to come second.
+        if program.blocks[first.block].launch.call == program.blocks[second.block].launch.call:
+            return "no signal orders the two: the read does not wait for the write, or the memory is reused too early"
         return "nothing makes the writer wait until the reader has finished, so the memory is reused too early"
     if second.changes:
         return "no signal orders the two writes, so either may land last"
@@ -100,10 +103,13 @@ def _no_signal(first: Access, second: Access) -> str:
 def _missing_edges(program: Program, race: Race) -> list[str] | None:
     first, second = program.access(race.earlier), program.access(race.later)
     if first.block == second.block:
-        return [_no_signal(first, second)]
+        return [_no_signal(program, first, second)]
     narrow = [access for access in (first, second) if access.scope != SYS]
     if narrow and "weak" not in (first.sem, second.sem):
-        return [_words(Repair("scope", site)) for site in dict.fromkeys(access.site for access in narrow)]
+        sites = dict.fromkeys(access.site for access in narrow)
+        if program.blocks[first.block].launch.rank == program.blocks[second.block].launch.rank:
+            return [f"the signal lacks GPU scope, which it needs to reach another block: {place(at)}" for at in sites]
+        return [_words(Repair("scope", site)) for site in sites]
 
     def suffice(repairs: list[Repair]) -> bool:
         return Ordering(program, frozenset(repairs), last=race.later).is_before(race.earlier, race.later)
