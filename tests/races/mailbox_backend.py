@@ -165,6 +165,12 @@ class RelaxedWhenLarge(Mailbox):
         return super().dispatch(x, topk_ids, topk_weights)
 
 
+class RelaxedForTopOne(Mailbox):
+    def dispatch(self, x, topk_ids, topk_weights):
+        self.release = "relaxed" if self.config.top_k == 1 else "release"
+        return super().dispatch(x, topk_ids, topk_weights)
+
+
 class SkipsIdleCombine(Mailbox):
     """A rank that sent nothing awaits nothing, and so does not learn that its peers have read their counts."""
 

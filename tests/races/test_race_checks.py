@@ -16,6 +16,7 @@ from ep.settings import Settings
 MAILBOX = Path(__file__).with_name("mailbox_backend.py")
 CALLS = "races/calls/rank-throughput"
 LARGE = "races/large/rank-throughput"
+SHAPES = "races/shapes/rank-throughput"
 SLOW = pytest.mark.slow
 
 
@@ -47,6 +48,7 @@ def run_one(ranks, settings):
         pytest.param("SkipsIdleCombine", CALLS, "race on shared memory", marks=SLOW),
         pytest.param("AwaitsTwoRanks", "races/ranks/3", "race on shared memory.*rank 2", marks=SLOW),
         pytest.param("RelaxedWhenLarge", LARGE, "without release order", marks=SLOW),
+        pytest.param("RelaxedForTopOne", SHAPES, "without release order", marks=SLOW),
         pytest.param("AllBlocksMeet", LARGE, "only some blocks are resident.*528 blocks of kernel push", marks=SLOW),
     ],
 )

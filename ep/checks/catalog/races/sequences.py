@@ -7,6 +7,8 @@ for every token or so, and therefore has a purpose of its own. The cheapest and 
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
+
 from ep.checks.case import Case
 from ep.checks.catalog.design import Check, Designer, Fields, Unfit, in_variants
 from ep.checks.catalog.maps_and_masks import mapped, with_replicas
@@ -16,6 +18,7 @@ _MANY, _LARGE = 18, 34
 _PAST_DECODE = {"pr": 136, "nightly": 520}  # tokens, past those at which libraries change to their prefill kernels
 _LONG_ROW = 4224  # past the sizes at which libraries change their tiles
 _PAYLOAD_BYTES = 16
+_MANY_LOCAL_EXPERTS = 17
 _PLANNED_BY_EXPERT = {"layout": "expert", "mode": "throughput"}  # whose plan takes several blocks soonest
 
 
@@ -144,6 +147,25 @@ def large(designer: Designer) -> Iterator[Case]:
         yield from _case(designer, {}, {"tokens": (16, most), "exact": False}, {"tokens": (2, 1), "exact": False})
 
 
+def shapes(designer: Designer) -> Iterator[Case]:
+    """Libraries have kernels or branches of their own for some shapes and dtypes. Each case has several such."""
+    designer = _on_ranks(designer, 2)
+    if designer.is_slow:
+        raise Unfit("in the interpreter, the native kernels' other shapes are left to the nightly tier")
+    ranks, hidden = designer.ranks, designer.limits.nearest_hidden
+    for wishes in (
+        {"num_experts": ranks, "top_k": 1, "hidden": hidden(1024)},
+        {"num_experts": _MANY_LOCAL_EXPERTS * ranks, "top_k": 8, "dtype": torch.float16},
+        {"hidden": hidden(133), "top_k": 2, "dtype": torch.float32},
+    ):
+        wanted: Fields = {}
+        for name, value in wishes.items():
+            if designer.fits(**wanted, **{name: value}):
+                wanted[name] = value
+        full = {"tokens": (2, 2), "routing": "one-expert"}
+        yield from _case(designer, wanted, full, {"tokens": (1, 2), "exact": False})
+
+
 def more_ranks(ranks: int, designer: Designer) -> Iterator[Case]:
     """With a third rank, a signal from one peer says nothing of another."""
     designer = _on_ranks(designer, ranks)
@@ -218,6 +240,7 @@ RACES = [
     *in_variants("races/borrowed", borrowed, tier="pr", uncommon_tier="nightly"),
     *in_variants("races/long-rows", long_rows, tier="pr", uncommon_tier="nightly"),
     *in_variants("races/large", large, tier="pr", uncommon_tier="nightly"),
+    *in_variants("races/shapes", shapes, tier="pr", uncommon_tier="nightly"),
     Check(name="races/options", tier="pr", cases=options),
     Check(name="races/ranks/1", tier="pr", cases=one_rank),
     Check(name="races/ranks/3", tier="pr", cases=lambda designer: more_ranks(3, designer)),
