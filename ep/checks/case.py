@@ -65,6 +65,7 @@ CHOICES = {
     "pressure": ("none", "inner-delays", "traffic"),
     "gradient": ("dense", "expanded", "same-rows", "same-columns", "wide", "offset", "columns", "rows-sum"),
     "checkpoint": ("none", "selective", "non-reentrant", "reentrant"),
+    "frozen": ("none", "x", "topk_weights"),
     "spoil": ("none", *_BAD_DISPATCH_TENSORS, *BAD_IDS, *_BAD_COMBINE_TENSORS, "overflow"),
 }
 
@@ -103,6 +104,7 @@ class Round:
     spoil: str = "none"  # the bad input that every rank gives
     gradient: str = "dense"  # how the gradients lie in memory; "rows-sum" is that of a sum of the dispatched rows
     checkpoint: str = "none"  # the form of activation checkpointing under which the backward pass recomputes the round
+    frozen: str = "none"  # the input that needs no gradient
     masked: tuple[int, ...] = ()  # the ranks that the mask leaves out; they have no tokens, and make no calls
 
     def __post_init__(self) -> None:

@@ -109,6 +109,11 @@ class Designer:
         if self.ranks == 1:
             raise Unfit("it needs two ranks")
 
+    def require_time_for_extras(self) -> None:
+        """The native kernels have many variants, and other libraries may compile for a minute for each config."""
+        if self.is_crowded or (self.limits.compiles_each_shape and self.tier != "nightly"):
+            raise Unfit("for this backend, it is left to the nightly tier")
+
     def config(self, **wanted: Any) -> Config:
         """A small config with the wanted fields, inside the backend's limits.
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from ep.checks.case import read_case
 from ep.checks.catalog.built_in_workloads.models import MODEL_SHAPES
 from ep.checks.catalog.built_in_workloads.routings import PRODUCTION_ROUTINGS
-from ep.checks.catalog.combinations import COMBINATIONS
+from ep.checks.catalog.combinations import COMBINATIONS, ON_THREE_RANKS
 from ep.checks.catalog.design import TIERS, Check, Designer, Fields, in_variants
 from ep.checks.catalog.formats import FORMATS
 from ep.checks.catalog.lifetime import ABSENCES, TEARDOWN
@@ -67,6 +67,7 @@ def every_check(settings: Settings) -> list[Check]:
         *SUB_GROUPS,
         *RECOMPUTATION,  # on the fresh ranks that follow sub-groups, where a set-up for the whole process is still due
         *SAME_BITS,
+        *ON_THREE_RANKS,
         *OTHER_RANKS,
         *RACES,
         *LARGE_OFFSETS,

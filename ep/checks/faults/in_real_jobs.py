@@ -14,6 +14,7 @@ from ep.contract.config import Config
 from ep.contract.dispatched import Dispatched
 from ep.contract.errors import StateError
 from ep.contract.group import Group
+from ep.verify.compare import bits
 
 
 class _BetweenNodes(Hooked):
@@ -121,6 +122,27 @@ class DispatchMissesExpandedGradient(Hooked):
     def after_dispatch(self, got: Dispatched) -> None:
         if got.rows.requires_grad:
             got.rows.register_hook(lambda grad: _read_as_contiguous(grad) if 0 in grad.stride() else grad)
+
+
+@fault(kind="backward", check="backward/frozen/rank-throughput", says="does not require a gradient, though the weights")
+class FrozenInputSkipsAutograd(Hooked):
+    """It takes its path for inference if x needs no gradient, and so the router gets none."""
+
+    def before_dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> DispatchInputs:
+        return x, ids, weights if x.requires_grad else weights.detach()
+
+
+@fault(kind="backward", check="crossed/nodes/rank-throughput", says="^the gradient of topk_weights")
+class WeightGradientStaysInItsNode(_BetweenNodes):
+    def before_dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> DispatchInputs:
+        return x, ids, torch.where(self.is_remote(ids), weights.detach(), weights)
+
+
+@fault(kind="fp8-scales", check="crossed/large/rank-throughput", says="^dispatch.*scales")
+class ScalesOfFirstChunkOnly(Hooked):
+    def after_dispatch(self, got: Dispatched) -> None:
+        if got.scales is not None and self.config.max_tokens > 256:
+            bits(got.scales)[256:] = 0
 
 
 @fault(

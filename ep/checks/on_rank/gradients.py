@@ -53,7 +53,9 @@ class _Layer:
     def __init__(self, executor: Executor, state: TripState) -> None:
         self._executor, self._state = executor, state
         round_, round_trip, config, device = state.round, state.round_trip, executor.config, executor.group.device
-        self._leaves = {name: tensor.requires_grad_() for name, tensor in _inputs(round_trip).items()}
+        self._leaves = {
+            name: tensor.requires_grad_(name != round_.frozen) for name, tensor in _inputs(round_trip).items()
+        }
         # A copy to the device waits for it, so these go there before the first call. The id -1 picks the row of zeros.
         gains = expert_gains(config.num_experts, config.hidden, torch.float32)[list(round_trip.held)]
         self._gains = torch.cat([gains, gains.new_zeros(1, config.hidden)]).to(device)
@@ -65,9 +67,10 @@ class _Layer:
     def forward(self) -> None:
         self._out = self._checkpointed(self._through_backend, *self._leaves.values())
         if not self._out.requires_grad:
+            others = {"none": "x and the weights do", "x": "the weights do", "topk_weights": "x does"}
             raise Mismatch(
                 f"combine, rank {self._executor.group.rank}: the result does not require a gradient,"
-                " though x and the weights do"
+                f" though {others[self._state.round.frozen]}"
             )
 
     def _through_backend(
@@ -121,8 +124,8 @@ class _Layer:
             if state.round.gradient == "rows-sum":
                 _compare_with_row_counts(state.round_trip, self._leaves["x"].grad)
             else:
-                got = {_RESULT: self._out.detach()} | {name: leaf.grad for name, leaf in self._leaves.items()}
-                _compare(executor, state.round_trip, got, self._out_grad)
+                gradients = {name: leaf.grad for name, leaf in self._leaves.items() if leaf.requires_grad}
+                _compare(executor, state.round_trip, {_RESULT: self._out.detach()} | gradients, self._out_grad)
         except Mismatch as mismatch:
             wrong = WrongResult(position=state.position, message=f"{mismatch} [{state.trip}]")
             executor.verifier.wrong_results.append(wrong)

@@ -1,4 +1,4 @@
-"""What a training framework does to the backward pass: gradients that are not contiguous, and recomputation."""
+"""What a training framework does to the backward pass: frozen inputs, strided gradients and recomputation."""
 
 from collections.abc import Iterator
 
@@ -19,6 +19,12 @@ def gradient_strides(designer: Designer) -> Iterator[Case]:
 def two_layers(designer: Designer) -> Iterator[Case]:
     """Two forward passes and then their backward passes, which must each use their own routing."""
     yield designer.case({"hold": 1, "tokens": designer.full_tokens(designer.config())}, {}, script="gradients")
+
+
+def frozen_inputs(designer: Designer) -> Iterator[Case]:
+    """Fine-tuning freezes the router, or every layer below this one."""
+    designer.require_time_for_extras()
+    yield designer.case({"frozen": "topk_weights"}, {"frozen": "x"}, script="gradients")
 
 
 def recomputation(designer: Designer) -> Iterator[Case]:
@@ -45,5 +51,6 @@ def _has_one_trip(designer: Designer) -> bool:
 BACKWARD = [
     *in_variants("backward/strides", gradient_strides, uncommon_tier="pr"),
     *in_variants("backward/two-layers", two_layers, tier="pr"),
+    *in_variants("backward/frozen", frozen_inputs, tier="pr"),
 ]
 RECOMPUTATION = in_variants("backward/recomputation", recomputation, tier="pr")
