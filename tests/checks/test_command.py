@@ -79,6 +79,7 @@ def test_a_run_in_which_nothing_ran_is_not_judged(run):
     assert done.returncode == 3 and "does not support 2 ranks" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_plugin_runs_the_suite_beside_a_users_tests_with_known_faults(run, tmp_path):
     (tmp_path / "test_mine.py").write_text(
         "def rank_of(group):\n    return group.rank\n"

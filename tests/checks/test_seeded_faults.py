@@ -7,6 +7,7 @@ import pytest
 from ep.checks.catalog.selection import checks_of_backend, every_check
 from ep.checks.faults.mutation import Edit
 from ep.checks.faults.registry import all_faults
+from ep.checks.run import run_checks
 from ep.checks.selftest import SOUND, TrialRanks
 from ep.contract.errors import UnavailableError
 from ep.settings import Settings
@@ -21,7 +22,10 @@ def bench(tmp_path_factory):
 
 
 def as_param(fault):
-    return pytest.param(fault, id=fault.name, marks=[pytest.mark.gpu] if fault.needs_gpu else [])
+    marks = [pytest.mark.gpu] if fault.needs_gpu else []
+    if fault.in_kernel:
+        marks.append(pytest.mark.slow)
+    return pytest.param(fault, id=fault.name, marks=marks)
 
 
 @pytest.mark.parametrize("fault", [as_param(fault) for fault in FAULTS])
@@ -41,6 +45,13 @@ def test_a_right_backend_passes(bench, backend):
     trial = bench.try_sound(backend, 0, checks if backend == "native" else smoke)
     assert trial.state == "passed", f"{trial.check}: {trial.message}"
     assert trial.cases >= len(checks)
+
+
+@pytest.mark.slow
+def test_the_native_backend_takes_frozen_inputs(tmp_path):
+    only = ("backward/frozen/rank-throughput", "backward/frozen/expert-latency")
+    report = run_checks(Settings(backend="native", tier="nightly", only=only, out=tmp_path))
+    assert [(outcome.state, outcome.message) for outcome in report.outcomes] == [("passed", "")] * 2
 
 
 def test_an_edit_that_no_longer_matches_says_so():

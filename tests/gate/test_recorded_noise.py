@@ -91,6 +91,7 @@ def test_the_real_gated_set_passes_unchanged_under_the_projects_tolerances(cards
     assert min(gate["pass_share"] for gate in gates) >= 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cards", ["h100_?", "h200"])
 def test_kernels_whose_launches_land_on_two_levels_raise_no_alarm(cards):
     """In these launches decode dispatch had 136 blocks on 132 SMs, and its times differ by up to 10%."""

@@ -61,6 +61,7 @@ def test_it_passes_on_a_gpu_too(tmp_path):
         assert_passes(outcomes(ranks, tmp_path, "edges/*/rank-throughput"))
 
 
+@pytest.mark.slow
 def test_it_has_no_race(cpu_ranks, tmp_path):
     assert_passes(outcomes(cpu_ranks, tmp_path, "races"))
 

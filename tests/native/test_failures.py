@@ -37,6 +37,7 @@ def combine_without_rank_0(group):
     return message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", ["cpu", pytest.param("processes", marks=pytest.mark.gpu)])
 def test_a_timeout_in_one_node_fails_the_partner_in_another(placement):
     with Ranks(4, placement) as ranks:

@@ -86,20 +86,22 @@ def test_only_a_sure_catch_or_an_explained_survivor_passes(ci_module, caught_by,
     assert says in verdict[1]
 
 
-def test_a_sample_is_caught_for_the_right_reasons():
-    reasons = {
-        "flags.store_release/no-release": "release",
-        "flags.load_acquire/gpu-scope": "scope",
-        "signals.signal/no-debug_barrier": "barrier",
-    }
-    command = [sys.executable, "ci/mutate.py", "--no-control", "--jobs=1", *reasons]
+@pytest.mark.parametrize(
+    ("mutant", "reason"),
+    [
+        ("flags.store_release/no-release", "release"),
+        pytest.param("flags.load_acquire/gpu-scope", "scope", marks=pytest.mark.slow),
+        pytest.param("signals.signal/no-debug_barrier", "barrier", marks=pytest.mark.slow),
+    ],
+)
+def test_a_sample_is_caught_for_the_right_reasons(mutant, reason):
+    command = [sys.executable, "ci/mutate.py", "--no-control", "--jobs=1", mutant]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
-    *verdicts, _ = re.split(r"\n(?! )", done.stdout.strip())
-    for (name, reason), verdict in zip(reasons.items(), verdicts, strict=True):
-        assert verdict.startswith(name)
-        assert "caught by races/" in verdict
-        assert reason in verdict.partition("Missing:")[2]
+    verdict, _ = re.split(r"\n(?! )", done.stdout.strip())
+    assert verdict.startswith(mutant)
+    assert "caught by races/" in verdict
+    assert reason in verdict.partition("Missing:")[2]
 
 
 @pytest.mark.gpu
