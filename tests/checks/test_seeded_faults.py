@@ -54,6 +54,13 @@ def test_the_native_backend_takes_frozen_inputs(tmp_path):
     assert [(outcome.state, outcome.message) for outcome in report.outcomes] == [("passed", "")] * 2
 
 
+@pytest.mark.slow
+def test_the_check_of_determinism_leaves_its_ranks_fit_for_later_checks(tmp_path):
+    only = ("same-bits/determinism", "crossed/ranks/rank-throughput")
+    report = run_checks(Settings(backend="reference", placement="cpu", ranks=2, only=only, out=tmp_path), shrink_s=0)
+    assert [(outcome.state, outcome.message) for outcome in report.outcomes] == [("passed", "")] * 2
+
+
 def test_an_edit_that_no_longer_matches_says_so():
     with pytest.raises(UnavailableError, match="no longer applies"):
         Edit("sum_rows", "no such text", "").apply()

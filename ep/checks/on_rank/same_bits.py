@@ -28,6 +28,7 @@ class _OrderSensitiveTrip(RoundTrip):
     def use_cancelling_experts(self) -> None:
         shape = (self.config.num_experts, self.config.hidden)
         gains = np.random.default_rng(0).choice([_LARGE, -_LARGE, _SMALL], size=shape)
+        self._local_gains = self._local_gains.clone()  # on a CPU, it is the one that is cached for later cases
         self._local_gains[: len(self.held)] = torch.from_numpy(gains[list(self.held)]).to(self._local_gains)
 
 
