@@ -18,6 +18,7 @@ _BASICS = (
     "refuses_other_ids",
     "fp32_sums",
     "strided_inputs",
+    "slots_in_place",
     "two_buffers",
     "sub_groups",
     "recomputation",
