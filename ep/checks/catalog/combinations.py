@@ -47,8 +47,7 @@ def in_large_calls(designer: Designer) -> Iterator[Case]:
 def between_nodes(designer: Designer) -> Iterator[Case]:
     designer.require_time_for_extras()
     designer.require_two_ranks()
-    if designer.target.ranks_per_node or designer.target.hosts > 1:
-        raise Unfit("every other check has several nodes")
+    designer.require_one_node()
     yield from _every_feature(designer, {"ranks_per_node": designer.pretend_node_size()})
 
 
@@ -57,7 +56,7 @@ def on_three_ranks(designer: Designer) -> Iterator[Case]:
     designer.require_time_for_extras()
     if designer.ranks >= 3:
         raise Unfit(f"every other check has {designer.ranks} ranks")
-    ranks = min((count for count in designer.limits.rank_counts or () if count >= 3), default=3)
+    ranks = designer.least_rank_count(3) or 3  # with none, each config is refused, and the report says why
     yield from _every_feature(designer.with_ranks(ranks), {})
 
 

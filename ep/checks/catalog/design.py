@@ -105,6 +105,15 @@ class Designer:
         """The same designer for another rank count, without pretend nodes."""
         return replace(self, target=replace(self.target, ranks=ranks, ranks_per_node=None))
 
+    def least_rank_count(self, at_least: int) -> int | None:
+        """The least rank count from `at_least` on that the backend supports, if there is one."""
+        return min((count for count in self.limits.rank_counts or [at_least] if count >= at_least), default=None)
+
+    def require_one_node(self) -> None:
+        """For a check that is there to cross pretend nodes."""
+        if self.target.ranks_per_node or self.target.hosts > 1:
+            raise Unfit("every other check has several nodes")
+
     def require_two_ranks(self) -> None:
         if self.ranks == 1:
             raise Unfit("it needs two ranks")

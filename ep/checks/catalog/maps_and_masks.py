@@ -122,9 +122,9 @@ def _mask_designers(designer: Designer) -> Iterator[Designer]:
     if designer.ranks >= (_MASK_RANKS if designer.is_slow and designer.tier != "smoke" else 2):
         yield designer
     if designer.ranks < _MASK_RANKS and designer.tier != "smoke":
-        counts = [count for count in designer.limits.rank_counts or [_MASK_RANKS] if count >= _MASK_RANKS]
-        if counts:
-            yield designer.with_ranks(min(counts))
+        ranks = designer.least_rank_count(_MASK_RANKS)
+        if ranks is not None:
+            yield designer.with_ranks(ranks)
 
 
 def _mask_configs(designer: Designer) -> Iterator[Config]:

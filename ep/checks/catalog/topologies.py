@@ -38,8 +38,7 @@ def other_ranks(ranks: int, designer: Designer) -> Iterator[Case]:
 
 
 def pretend_nodes(designer: Designer) -> Iterator[Case]:
-    if designer.target.ranks_per_node or designer.target.hosts > 1:
-        raise Unfit("every other check has several nodes")
+    designer.require_one_node()
     designer.require_two_ranks()
     lanes = _LANES.get((designer.fixed["layout"], designer.fixed["mode"]))
     config = designer.config(ranks_per_node=designer.pretend_node_size(), num_qps=lanes)

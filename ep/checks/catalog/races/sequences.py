@@ -28,10 +28,10 @@ def _on_ranks(designer: Designer, wanted: int) -> Designer:
         raise Unfit("it runs on a CPU: use --placement cpu")
     if designer.target.hosts > 1:
         raise Unfit("it needs all ranks on one host")
-    counts = [count for count in designer.limits.rank_counts or [wanted] if count >= wanted]
-    if not counts:
+    ranks = designer.least_rank_count(wanted)
+    if ranks is None:
         raise Unfit(f"the backend does not support {wanted} ranks or more")
-    return designer.with_ranks(min(counts))
+    return designer.with_ranks(ranks)
 
 
 def _case(designer: Designer, wanted: Fields, *rounds: Fields, gpu: str = "own-gpu") -> Iterator[Case]:

@@ -57,8 +57,7 @@ def narrow_fields(designer: Designer) -> Iterator[Case]:
 
 def forwarded(designer: Designer) -> Iterator[Case]:
     """Two nodes of two ranks. Only in a node of several ranks does one rank pass another's rows on."""
-    if designer.target.ranks_per_node or designer.target.hosts > 1:
-        raise Unfit("every other check has several nodes")
+    designer.require_one_node()
     if designer.ranks >= 4 and designer.ranks % 2 == 0:
         raise Unfit("the other checks' pretend nodes have several ranks")
     if designer.target.placement == "processes" and designer.tier != "nightly":
@@ -81,8 +80,7 @@ def sizes_between_nodes(designer: Designer) -> Iterator[Case]:
 
 def _on_pretend_nodes(make_cases: MakeCases) -> MakeCases:
     def cases(designer: Designer) -> Iterator[Case]:
-        if designer.target.ranks_per_node or designer.target.hosts > 1:
-            raise Unfit("every other check has several nodes")
+        designer.require_one_node()
         if designer.target.placement == "streams":
             raise Unfit("ranks that are streams are one node")
         designer.require_two_ranks()
