@@ -70,11 +70,15 @@ def has_rdma_nic() -> bool:
     return bool(rdma_rates_gbps())
 
 
+def count_gpus(group: Group) -> int:
+    """Collective. The number of different GPUs that the ranks have."""
+    card = str(torch.cuda.get_device_properties(group.device).uuid)
+    return len(set(group.all_gather_object((socket.gethostname(), card))))
+
+
 def shares_a_gpu(group: Group) -> bool:
     """Collective. Whether any two ranks have the same GPU."""
-    card = str(torch.cuda.get_device_properties(group.device).uuid)
-    places = group.all_gather_object((socket.gethostname(), card))
-    return len(set(places)) < len(places)
+    return count_gpus(group) < group.size
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 
+from ep.backends.adapting import count_gpus
 from ep.contract.config import Config
 from ep.contract.group import Group
 
@@ -134,6 +135,7 @@ class OneSided:
         "mxfp8": "MXFP8",
         "nvfp4": "NVFP4",
     }
+    MOST_TIMEOUT_S = 24 * 60 * 60
 
     def __init__(self, group: Group, config: Config) -> None:
         from flashinfer import moe_ep
@@ -141,7 +143,7 @@ class OneSided:
         from flashinfer.fused_moe import QuantFormat
 
         self.config = config
-        if len(set(group.all_gather_object(_gpu_uuid(group)))) == 1:
+        if count_gpus(group) == 1:
             MnnvlMemory.supports_mnnvl = staticmethod(lambda: True)  # it wants every NVLink up; one GPU uses none
         row_format = config.quantisation
         params = moe_ep.MoEEpCommParams(
@@ -153,7 +155,8 @@ class OneSided:
             dispatch_format=QuantFormat[self.QUANT_FORMATS[row_format.name]] if row_format else None,
         )
         bootstrap = moe_ep.BootstrapConfig(world_size=group.size, rank=group.rank, process_group=group.process_group)
-        options = moe_ep.NVLinkOneSidedConfig(comm_backend=_communicator(group))
+        timeout_s = min(math.ceil(config.timeout_s), self.MOST_TIMEOUT_S)
+        options = moe_ep.NVLinkOneSidedConfig(comm_backend=_communicator(group), timeout_sec=timeout_s)
         all_to_all = _for_streams(group) if group.streams else moe_ep.NVLinkOneSidedAlltoAll
         self.all_to_all = all_to_all(bootstrap, params, options)
         _dlpack_records.append(dict(vars(self.all_to_all.workspace)))
@@ -195,10 +198,6 @@ class OneSided:
         # The option only picks a kernel at each call. Left on, it would forbid graphs and be timed.
         self.all_to_all.config.enable_rank_mask = alive is not None
         return None if alive is None else self.all_to_all.active_rank_mask(alive)
-
-
-def _gpu_uuid(group: Group) -> str:
-    return str(torch.cuda.get_device_properties(group.device).uuid)
 
 
 def _vector_bytes(payload: torch.Tensor) -> int:

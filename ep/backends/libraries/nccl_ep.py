@@ -59,6 +59,11 @@ def _has_unaligned_scales(config: Config, ranks: int) -> bool:
     return config.quantisation is not None and config.quantisation.scale_bytes(config.hidden) % 16 != 0
 
 
+def _has_unaligned_token_map(config: Config, ranks: int) -> bool:
+    """The high-throughput dispatch asserts this, since it fetches the map in pieces of 16 bytes."""
+    return not _is_low_latency(config) and config.max_tokens * (config.ranks_per_node or ranks) % 4 != 0
+
+
 def _lacks_network(config: Config, ranks: int) -> bool:
     return (config.ranks_per_node or ranks) < ranks and not has_rdma_nic()
 
@@ -108,6 +113,7 @@ _LIMITS = Limits(
                 not _is_low_latency(config) and config.num_experts * (config.ranks_per_node or ranks) // ranks % 4
             ),
         ),
+        ("throughput mode with max_tokens times a node's ranks no multiple of 4", _has_unaligned_token_map),
         ("a top-k over the number of experts", lambda config, _: config.top_k > config.num_experts),
         ("a token's scales in no multiple of 16 bytes", _has_unaligned_scales),
         ("too few SMs for its experts in latency mode", _has_too_few_sms),
@@ -263,6 +269,10 @@ class NcclEP:
         if config.layout == "expert":
             fields["topk_weights"] = fields["topk_weights"][:, None]
             fields["expert_offsets"] = torch.cat([counters["expert_offsets"], total])
+        else:
+            # The library tells padding by the count, and promises nothing of its ids. The contract tells it by them.
+            ids = fields["topk_ids"]
+            fields["topk_ids"] = torch.where(torch.arange(len(ids), device=ids.device)[:, None] < total, ids, -1)
         return Dispatched(
             **fields,
             num_rows=total[0] if result.num_rows is None else result.num_rows,

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ep.backends import load
+from ep.backends.adapting import shares_a_gpu
 from ep.checks.on_rank.execute import Executor
 from ep.checks.on_rank.trip_state import TripState
 from ep.checks.on_rank.verifier import Step, Verifier
@@ -37,7 +38,7 @@ def compare_with_reference(executor: Executor) -> None:
 
 def _run_reference(executor: Executor) -> Verifier:
     group = executor.group
-    if group.device.type == "cuda" and not _has_own_gpu(group):
+    if group.device.type == "cuda" and (group.streams or shares_a_gpu(group)):
         group = copy.copy(group)  # NCCL has nothing to add between ranks on one GPU
         group.device = torch.device("cpu")
     without_hazards = executor.case.with_rounds(call="plain", output="new", delay=None, dirty="none")
@@ -46,11 +47,6 @@ def _run_reference(executor: Executor) -> Verifier:
     reference.verify()
     reference.close()
     return reference.verifier
-
-
-def _has_own_gpu(group: Group) -> bool:
-    cards = group.all_gather_object(str(torch.cuda.get_device_properties(group.device).uuid))
-    return len(set(cards)) == group.size and not group.streams
 
 
 def _require_same_rows(got: TripState, got_order: np.ndarray, wanted: TripState, wanted_order: np.ndarray) -> None:
