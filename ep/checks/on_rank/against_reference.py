@@ -11,7 +11,6 @@ from ep.backends.adapting import shares_a_gpu
 from ep.checks.on_rank.execute import Executor
 from ep.checks.on_rank.trip_state import TripState
 from ep.checks.on_rank.verifier import Step, Verifier
-from ep.contract.group import Group
 from ep.verify.compare import bits, require_bits
 
 
