@@ -29,7 +29,7 @@ from ep.workloads.own import row_formats_by_name
 TOKENS = (1, 16, 32, 64, 128, 129, 256, 512, 4096)
 ONE_MORE = (2, 17, 33, 65, 257, 513)  # than a size of the grid, which has 129 itself
 FORMATS = ("fp8", "mxfp8", "nvfp4")
-LAYOUTS = ("rank", "expert")
+ONE_RANK = ((128, "rank"), (128, "expert"), (128, "batched"), (4096, "rank"), (4096, "expert"))
 TUNED = "deepseek-v3"
 NOISE = 0.02  # between two launches of a small call
 
@@ -60,8 +60,7 @@ def quantised(models: list[str]) -> list[TimedWorkload]:
 def one_rank(models: list[str]) -> list[TimedWorkload]:
     return [
         workload(TUNED, tokens, f"one-rank-{layout}", layout=layout, owned=True, any_mode=True)
-        for tokens in (128, 4096)
-        for layout in LAYOUTS
+        for tokens, layout in ONE_RANK
     ]
 
 
