@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from ep.contract.errors import InputError
-from ep.contract.layout import LAYOUTS
 
 Direction = Literal["dispatch", "combine"]
 Rows = Literal["token", "slot", "padded"]
@@ -30,11 +29,7 @@ class Wire:
                 raise InputError(f"{name} must be one of {get_args(Rows)}, not {getattr(self, name)!r}")
 
 
-def native_wire(layout: str, mode: str, exact: bool) -> Wire:
+def native_wire(mode: str, exact: bool) -> Wire:
     """The native kernels' wire in both directions, which is also the one that `ep explain` models."""
-    latency = mode == "latency"
-    return Wire(
-        scale_up="slot" if latency and LAYOUTS[layout].row_per_slot else "token",
-        # Without a host sync, the sizes of NCCL's messages cannot follow the counts.
-        scale_out="padded" if latency or not exact else "token",
-    )
+    # Without a host sync, the sizes of NCCL's messages cannot follow the counts.
+    return Wire(scale_out="padded" if mode == "latency" or not exact else "token")

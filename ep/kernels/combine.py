@@ -34,7 +34,6 @@ from ep.kernels.signals import (
 )
 
 ONE = tl.constexpr(0x3F800000)  # the bits of 1.0
-AHEAD_ROWS = tl.constexpr(8)  # of its own rank's offer, which each block of a small gather brings into L2 for the peers
 
 
 class Offer(NamedTuple):
@@ -164,6 +163,7 @@ def ep_combine_gather(
     UNROLL: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Sum a range of tokens, with as much of the READY and READ phases as the flags ask for."""
@@ -190,7 +190,7 @@ def ep_combine_gather(
         theirs = tl.load(node.peers + rank, remote, other=0)
         if must_wait != 0:  # as late as it can be: nothing above needs the peers
             if flags.then_leave != 0:
-                offered = tl.minimum(tl.load(routes + 3 * plane), tl.num_programs(0) * AHEAD_ROWS)
+                offered = tl.minimum(tl.load(routes + 3 * plane), tl.num_programs(0) * tokens.ahead)
                 prefetch_rows(offer.y, offer.y_stride_bytes, row_bytes, tl.program_id(0), offered, tl.num_programs(0))
             ready = wait(node, READY, RANKS)
             must_wait -= 1
@@ -204,7 +204,9 @@ def ep_combine_gather(
         first += TOKENS
     # Every warp reads the addresses that some warp has just written.
     tl.debug_barrier()
-    sum_rows(tokens, sources, factors, DTYPE, WEIGHTED, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS)
+    sum_rows(
+        tokens, sources, factors, DTYPE, WEIGHTED, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, EVICT_FIRST=AHEAD
+    )
     if (flags.then_leave != 0) & ready:
         _end_reads(node, RANKS)
 
@@ -223,4 +225,4 @@ def ep_combine_nodes(
 ) -> None:
     """Sum the row that each node has returned for each token."""
     await_earlier(PDL)
-    sum_rows(tokens, sources, sources, DTYPE, False, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS)
+    sum_rows(tokens, sources, sources, DTYPE, False, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, EVICT_FIRST=False)

@@ -1,8 +1,9 @@
 """A small dispatch as one kernel, which saves a launch and the plan's trips through memory.
 
-It speaks the protocol of plan and scatter, so each rank chooses for itself. Block 0 posts the counts. Each block from
-`first_sender` on counts the tokens before its own, waits for COUNTS and sends. The last writes the summary and waits
-for ROWS. It makes no chains and no gaps between experts.
+It speaks the protocol of plan and scatter, so each rank chooses for itself. With few tokens, block 0 counts them all
+and posts the counts, and every block counts the tokens before its own. With more, each block counts its own as a part,
+and the last to finish posts the sums. Each block from `first_sender` on then waits for COUNTS and sends. The last
+writes the summary and waits for ROWS. It makes no gaps between experts.
 
 At this size the time is the instructions and memory round trips on the way from one signal to the next, so whatever
 does not need the peers' counts comes before the wait, and the rows come last, so that ROWS follows them at once.
@@ -16,14 +17,17 @@ from ep.kernels.optional.batches import IN_BATCHES, batch_start
 from ep.kernels.overlap import await_earlier
 from ep.kernels.plan import (
     Plan,
+    chain_words,
     count_experts,
+    counts_last,
     expert_offsets,
-    first_for_rank,
     first_rows,
     gather_by_expert,
     owner,
     place_by_expert,
     post_counts,
+    rank_bytes,
+    rank_count,
     read_ids,
     sum_sources,
     summarise_experts,
@@ -31,28 +35,14 @@ from ep.kernels.plan import (
 )
 from ep.kernels.routes import Destination, Sizes, describe_rows, list_targets, mark_tail, route_slots
 from ep.kernels.rows import PLAIN, Tokens, block_range, input_bytes, prefetch_rows, send_rows
-from ep.kernels.signals import COUNTS, HEAD_BYTES, ROWS, Node, prefetch_head, rearm, signal, wait
+from ep.kernels.signals import COUNTS, HEAD_BYTES, MAX_SHARES, ROWS, Node, prefetch_head, rearm, signal, wait
 
-# Each rank's count is one byte of a 64-bit word.
-DIRECT_MAX_RANKS = 8
-DIRECT_MAX_SLOTS = 8
-DIRECT_MAX_TOKENS = 128
+# More would not fit in registers. The expert layout compares all of a block's slots with each other.
+DIRECT_MAX_EXPERTS = 1024
+DIRECT_MAX_SLOTS = 32
+DIRECT_MAX_EXPERT_SLOTS = 8
 
-DIRECT_MAX_EXPERTS = 1024  # more would not fit in registers
-
-
-@triton.jit
-def _rank_bytes(rank: tl.tensor) -> tl.tensor:
-    """For each token, a word with 1 in the byte of each rank that it goes to."""
-    slots = tl.sum((rank >= 0).to(tl.int64) << (8 * tl.maximum(rank, 0)), 1)
-    # A byte counts up to 8 slots. Adding 15 carries any count but 0 into its bit 4.
-    return ((slots + 0x0F0F0F0F0F0F0F0F) >> 4) & 0x0101010101010101
-
-
-@triton.jit
-def _rank_count(word: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    """The count in each rank's byte of `word`."""
-    return ((word >> (8 * tl.maximum(rank, 0))) & 255).to(tl.int32)
+BY_PARTS = tl.constexpr(0)  # as ALL_TOKENS: no block reads all of the ids
 
 
 @triton.jit
@@ -60,10 +50,34 @@ def _from_sources(
     node: Node, sources: tl.tensor, column: tl.tensor, EXPERTS: tl.constexpr, RANKS: tl.constexpr
 ) -> tl.tensor:
     """Each of the table's columns summed over the first `sources` ranks; 0 for column -1."""
-    source = tl.arange(0, RANKS)[:, None]
-    table = node.own.to(tl.pointer_type(tl.int32)) + HEAD_BYTES // 4 + source * (EXPERTS + RANKS)
-    flat = tl.reshape(column, (1, column.numel))
-    return tl.reshape(tl.sum(tl.load(table + flat, (source < sources) & (flat >= 0), other=0), 0), column.shape)
+    cells = node.own.to(tl.pointer_type(tl.int32)) + HEAD_BYTES // 4 + column
+    total = tl.load(cells, (column >= 0) & (sources > 0), other=0)
+    for source in tl.static_range(1, RANKS):
+        total += tl.load(cells + source * (EXPERTS + RANKS), (column >= 0) & (source < sources), other=0)
+    return total
+
+
+@triton.jit
+def _count_ranks(node: Node, expert: tl.tensor, RANKS: tl.constexpr) -> tl.tensor:
+    """The number of these tokens that go to each rank."""
+    return rank_count(tl.sum(rank_bytes(owner(node, expert))), tl.arange(0, RANKS))
+
+
+@triton.jit
+def _table_rows(node: Node, EXPERTS: tl.constexpr, RANKS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This rank's row in the table of each expert's owner, and in that of each rank. It is 0 where there is none."""
+    offset = HEAD_BYTES + 4 * node.rank * (EXPERTS + RANKS)
+    holder, rank = owner(node, tl.arange(0, EXPERTS)), tl.arange(0, RANKS)[:, None]
+    holders = tl.load(node.peers + holder, holder < node.ranks, other=-offset)
+    return holders + offset, tl.load(node.peers + rank, rank < node.ranks, other=-offset) + offset
+
+
+@triton.jit
+def _post_by_rank(holders: tl.tensor, peers: tl.tensor, counts: tl.tensor, rows: tl.tensor) -> None:
+    """Post the counts in the rank layout, where only an expert's own rank reads its count."""
+    expert, rank = tl.arange(0, counts.shape[0]), tl.arange(0, rows.shape[0])[None, :]
+    tl.store(holders.to(tl.pointer_type(tl.int32)) + expert, counts, holders != 0)
+    tl.store(peers.to(tl.pointer_type(tl.int32)) + counts.shape[0] + rank, rows[None, :], peers != 0)
 
 
 @triton.jit
@@ -84,17 +98,10 @@ def _publish_counts(
         else:
             summarise_experts(node, plan, counts, 1, sizes.capacity, BY_EXPERT)
     else:
-        expert, rank = tl.arange(0, EXPERTS), tl.arange(0, RANKS)
-        # In this layout only an expert's own rank reads its count.
-        held, present = owner(node, expert) < node.ranks, rank[:, None] < node.ranks
-        holders = tl.load(node.peers + owner(node, expert), held, other=0).to(tl.pointer_type(tl.int32))
-        peers = tl.load(node.peers + rank[:, None], present, other=0).to(tl.pointer_type(tl.int32))
-        counts = count_experts(chosen, EXPERTS)
-        rows = _rank_count(tl.sum(_rank_bytes(owner(node, chosen))), rank)
+        holders, peers = _table_rows(node, EXPERTS, RANKS)
+        counts, rows = count_experts(chosen, EXPERTS), _count_ranks(node, chosen, RANKS)
         if node.ranks > 1:
-            cell = HEAD_BYTES // 4 + node.rank * (EXPERTS + RANKS)
-            tl.store(holders + cell + expert, counts, held)
-            tl.store(peers + cell + EXPERTS + rank[None, :], rows[None, :], present)
+            _post_by_rank(holders, peers, counts, rows)
         else:
             summarise_ranks(node, plan, rows, counts, sizes.capacity)
     if node.ranks > 1:
@@ -102,23 +109,54 @@ def _publish_counts(
 
 
 @triton.jit
+def _publish_part(
+    node: Node, plan: Plan, expert: tl.tensor, parts: tl.tensor, EXPERTS: tl.constexpr, RANKS: tl.constexpr
+) -> None:
+    """Count one block's tokens. The last block to do so posts the sums, and leaves each part the rows before it."""
+    holders, peers = _table_rows(node, EXPERTS, RANKS)
+    own = plan.counts + tl.program_id(0) * (EXPERTS + RANKS)
+    tl.store(own + tl.arange(0, EXPERTS), count_experts(expert, EXPERTS))
+    tl.store(own + EXPERTS + tl.arange(0, RANKS), _count_ranks(node, expert, RANKS))
+    if counts_last(node, parts):
+        part = tl.arange(0, MAX_SHARES)[:, None]
+        every = plan.counts + part * (EXPERTS + RANKS)
+        counts = tl.load(every + tl.arange(0, EXPERTS)[None, :], part < parts, other=0)
+        cells = every + EXPERTS + tl.arange(0, RANKS)[None, :]
+        rows = tl.load(cells, part < parts, other=0)
+        tl.store(cells, tl.cumsum(rows, 0) - rows, part < parts)
+        _post_by_rank(holders, peers, tl.sum(counts, 0), tl.sum(rows, 0))
+        signal(node, COUNTS, 0, 1, RANKS)
+
+
+@triton.jit
 def _rows_by_rank(
-    node: Node, chosen: tl.tensor, first: tl.tensor, expert: tl.tensor, EXPERTS: tl.constexpr, RANKS: tl.constexpr
+    node: Node,
+    plan: Plan,
+    chosen: tl.tensor,
+    block: tl.tensor,
+    first: tl.tensor,
+    expert: tl.tensor,
+    ALL_TOKENS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    RANKS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Wait for COUNTS. Return the number of sources (0 after a failure), of received rows, and each slot's row."""
     rank = owner(node, expert)
-    all_tokens = _rank_bytes(owner(node, chosen))
-    own_tokens = _rank_bytes(rank)
-    before = (
-        tl.sum(tl.where(tl.arange(0, chosen.shape[0]) < first, all_tokens, 0)) + tl.cumsum(own_tokens, 0) - own_tokens
-    )
-    sources = node.ranks
-    received = _rank_count(tl.sum(all_tokens), 0)
-    row = _rank_count(before[:, None], rank)
+    own_tokens = rank_bytes(rank)
+    before = tl.cumsum(own_tokens, 0) - own_tokens
+    sources, received = node.ranks, 0
+    if ALL_TOKENS != BY_PARTS:
+        all_tokens = rank_bytes(owner(node, chosen))
+        before += tl.sum(tl.where(tl.arange(0, ALL_TOKENS) < first, all_tokens, 0))
+        received = rank_count(tl.sum(all_tokens), 0)
+    row = rank_count(before[:, None], rank)
     if node.ranks > 1:
+        column = EXPERTS + tl.maximum(rank, 0)
         sources = tl.where(wait(node, COUNTS, RANKS), node.ranks, 0)
-        row += _from_sources(node, node.rank, EXPERTS + tl.maximum(rank, 0), EXPERTS, RANKS)
-        received = tl.sum(_from_sources(node, sources, node.rank + tl.full((1,), EXPERTS, tl.int32), EXPERTS, RANKS))
+        if ALL_TOKENS == BY_PARTS:
+            row += tl.load(plan.counts + block * (EXPERTS + RANKS) + column)
+        row += _from_sources(node, node.rank, column, EXPERTS, RANKS)
+        received = _from_sources(node, sources, EXPERTS + node.rank, EXPERTS, RANKS)
     return sources, received, row
 
 
@@ -208,6 +246,7 @@ def ep_dispatch_direct(
     weights: Int32s,
     first_sender: tl.int32,
     BY_EXPERT: tl.constexpr,
+    CHAINED: tl.constexpr,
     EXPERTS: tl.constexpr,
     RANKS: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -226,40 +265,48 @@ def ep_dispatch_direct(
         prefetch_head(node)
     await_earlier(PDL)
     slot = tl.arange(0, SLOTS)[None, :]
-    every_token = tl.arange(0, ALL_TOKENS)[:, None]
-    every_slot = (every_token < plan.tokens) & (slot < plan.top_k)
-    chosen = read_ids(node, ids, id_words, every_token * plan.top_k + slot, every_slot, FLAG=False)
-    if tl.program_id(0) == 0:
-        _publish_counts(node, plan, sizes, chosen, BY_EXPERT, EXPERTS, RANKS)
-    if tl.program_id(0) < first_sender:
-        return
-
-    block, blocks = tl.program_id(0) - first_sender, tl.num_programs(0) - first_sender
+    sends = tl.program_id(0) >= first_sender
+    block = tl.program_id(0) - tl.where(sends, first_sender, 0)
+    blocks = tl.num_programs(0) - first_sender
     first, last = block_range(tokens, block)
     token = first + tl.arange(0, TOKENS)[:, None]
     live = token < last
     given = live & (slot < plan.top_k)
     index = token * plan.top_k + slot
+    if ALL_TOKENS == BY_PARTS:
+        chosen = read_ids(node, ids, id_words, index, given, FLAG=False)
+        if tl.program_id(0) < blocks:
+            _publish_part(node, plan, chosen, blocks, EXPERTS, RANKS)
+    else:
+        every_token = tl.arange(0, ALL_TOKENS)[:, None]
+        every_slot = (every_token < plan.tokens) & (slot < plan.top_k)
+        chosen = read_ids(node, ids, id_words, every_token * plan.top_k + slot, every_slot, FLAG=False)
+        if tl.program_id(0) == 0:
+            _publish_counts(node, plan, sizes, chosen, BY_EXPERT, EXPERTS, RANKS)
+    if sends == 0:
+        return
+
     weight = tl.load(weights + index, given, other=0)
-    prefetch_rows(tokens.address, tokens.stride_bytes, input_bytes(tokens, DTYPE, FORMAT), first, last, 1)
+    ahead = tl.minimum(last, first + tokens.ahead)
+    prefetch_rows(tokens.address, tokens.stride_bytes, input_bytes(tokens, DTYPE, FORMAT), first, ahead, 1)
     expert = read_ids(node, ids, id_words, index, given, FLAG=True)
     peer = tl.load(node.peers + owner(node, expert), expert >= 0, other=0)
-    chain = first_for_rank(owner(node, expert)).to(tl.int32)
+    chain = chain_words(owner(node, expert), CHAINED, RANKS)
     describes = block % tokens.splits == 0
     tl.store(plan.routes + index, expert, given & describes)
     tl.store(plan.routes + plan.tokens * plan.top_k + index, weight, given & describes)
     if BY_EXPERT:
         sources, received, row = _rows_by_expert(node, chosen, first, expert, BY_EXPERT, EXPERTS, RANKS)
     else:
-        sources, received, row = _rows_by_rank(node, chosen, first, expert, EXPERTS, RANKS)
+        sources, received, row = _rows_by_rank(node, plan, chosen, block, first, expert, ALL_TOKENS, EXPERTS, RANKS)
 
     # After a failure there are no sources: nothing is sent, and nothing received.
-    slots = route_slots(node, sizes, live & (sources > 0), expert, peer, row, chain, 0, BY_EXPERT)
+    slots = route_slots(node, sizes, live & (sources > 0), expert, peer, row, chain, CHAINED, BY_EXPERT)
     list_targets(node, landing, result, sizes, targets, scale_targets, token, live, slots, FORMAT != PLAIN)
     # Every warp reads the addresses that some warp has just written.
     tl.debug_barrier()
     if describes:
-        describe_rows(node, plan, landing, result, token, live, slots, weight, BY_EXPERT)
+        describe_rows(node, plan, landing, result, token, live, slots, weight, BY_EXPERT, RANKS)
     mark_tail(result, sizes, tl.minimum(received, sizes.capacity), 1 if BY_EXPERT else plan.top_k, block, blocks)
     # Streaming stores leave the prefetched tokens in L2.
     send_rows(

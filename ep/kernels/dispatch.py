@@ -107,8 +107,8 @@ def ep_dispatch_scatter(
     PDL: tl.constexpr,
 ) -> None:
     """Send a range of tokens. The `final` launch of a dispatch also marks padding."""
-    if AHEAD > 0:
-        read_ahead(tokens, DTYPE, FORMAT, AHEAD)
+    if tokens.ahead > 0:
+        read_ahead(tokens, DTYPE, FORMAT)
     await_earlier(PDL)
     if flags.announce == 0:
         admit_next(PDL)
@@ -122,7 +122,7 @@ def ep_dispatch_scatter(
         slots = route_slots(node, sizes, live, expert, peer, row, chain, flags.chained, BY_EXPERT)
         list_targets(node, landing, result, sizes, targets, scale_targets, token, live, slots, FORMAT != PLAIN)
         if block % tokens.splits == 0:
-            describe_rows(node, plan, landing, result, token, live, slots, weight, BY_EXPERT)
+            describe_rows(node, plan, landing, result, token, live, slots, weight, BY_EXPERT, RANKS)
         first += TOKENS
     if flags.final != 0:
         mark_padding(node, plan, landing, result, sizes, flags.padded, BY_EXPERT)
@@ -130,7 +130,7 @@ def ep_dispatch_scatter(
     tl.debug_barrier()
     send_rows(
         tokens, block, targets, scale_targets,
-        DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, CACHE=".cs" if AHEAD > 0 else "",
+        DTYPE, FORMAT, FP8_UNIT, ALIGNED, SLOTS, UNROLL, TILE_ROWS, TILE_COLUMNS, CACHE=".cs" if AHEAD else "",
     )  # fmt: skip
     if flags.announce != 0:
         _end_rows(node, flags.announce, flags.then_wait, RANKS)

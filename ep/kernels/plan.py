@@ -34,6 +34,7 @@ from ep.kernels.signals import (
 )
 
 BATCH = tl.constexpr(1 if INTERPRETED else 8)  # loads that are in flight together
+WORD_RANKS = tl.constexpr(8)  # up to so many ranks are counted at once, each in one byte of a 64-bit word
 
 
 class Plan(NamedTuple):
@@ -84,6 +85,36 @@ def read_ids(
 
 
 @triton.jit
+def _slot_bytes(rank: tl.tensor) -> tl.tensor:
+    return (rank >= 0).to(tl.int64) << (8 * tl.maximum(rank, 0))
+
+
+@triton.jit
+def rank_bytes(rank: tl.tensor) -> tl.tensor:
+    """For each token, a word with 1 in the byte of each rank that it goes to. Sums of such words count all ranks."""
+    # A byte counts up to 128 slots. Adding 127 carries any count but 0 into its top bit.
+    return ((tl.sum(_slot_bytes(rank), 1) + 0x7F7F7F7F7F7F7F7F) >> 7) & 0x0101010101010101
+
+
+@triton.jit
+def rank_count(word: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    """The count in each rank's byte of `word`."""
+    return ((word >> (8 * tl.maximum(rank, 0))) & 255).to(tl.int32)
+
+
+@triton.jit
+def chain_words(rank: tl.tensor, CHAINED: tl.constexpr, RANKS: tl.constexpr) -> tl.tensor:
+    """The chain word of each of [tokens, slots], as `Plan.places` describes it."""
+    if RANKS <= WORD_RANKS:
+        chain = (rank_count(tl.cumsum(_slot_bytes(rank), 1), rank) == 1).to(tl.int32)
+    else:
+        chain = first_for_rank(rank).to(tl.int32)
+    if CHAINED:
+        chain += 2 * (_next_for_rank(rank) + 1)
+    return chain
+
+
+@triton.jit
 def first_for_rank(rank: tl.tensor) -> tl.tensor:
     """Whether each of [tokens, slots] is its token's first slot for that rank."""
     slot = tl.arange(0, rank.shape[1])
@@ -103,11 +134,18 @@ def _next_for_rank(rank: tl.tensor) -> tl.tensor:
 @triton.jit
 def _place_by_rank(rank: tl.tensor, counts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each slot's place among the tokens for its rank, after `counts` earlier ones; and the new counts."""
-    theirs = rank[:, None, :] == tl.arange(0, counts.shape[0])[None, :, None]
-    hits = tl.max(theirs.to(tl.int32), 2)
-    places = counts[None, :] + tl.cumsum(hits, 0) - hits
-    # Not tl.gather, which Triton 3.6 fails to compile where the slots outnumber the ranks.
-    return tl.sum(tl.where(theirs, places[:, :, None], 0), 1), counts + tl.sum(hits, 0)
+    if counts.shape[0] <= WORD_RANKS:
+        words = rank_bytes(rank)
+        place = rank_count((tl.cumsum(words, 0) - words)[:, None], rank) + gather_by_expert(counts, rank)
+        counts += rank_count(tl.sum(words), tl.arange(0, counts.shape[0]))
+    else:
+        theirs = rank[:, None, :] == tl.arange(0, counts.shape[0])[None, :, None]
+        hits = tl.max(theirs.to(tl.int32), 2)
+        places = counts[None, :] + tl.cumsum(hits, 0) - hits
+        # Not tl.gather, which Triton 3.6 fails to compile where the slots outnumber the ranks.
+        place = tl.sum(tl.where(theirs, places[:, :, None], 0), 1)
+        counts += tl.sum(hits, 0)
+    return place, counts
 
 
 @triton.jit
@@ -163,9 +201,8 @@ def _count_part(
         weight = tl.load(weights + index, live, other=0)
         expert = read_ids(node, ids, id_words, index, live, FLAG=True)
         rank = owner(node, expert)
-        chain = first_for_rank(rank).to(tl.int32)
+        chain = chain_words(rank, BY_EXPERT, RANKS)
         if BY_EXPERT:
-            chain += 2 * (_next_for_rank(rank) + 1)
             place = place_by_expert(expert, expert_counts)
         else:
             place, rank_counts = _place_by_rank(rank, rank_counts)
@@ -178,6 +215,19 @@ def _count_part(
     row = plan.counts + part * (EXPERTS + RANKS)
     tl.store(row + tl.arange(0, EXPERTS), expert_counts)
     tl.store(row + EXPERTS + tl.arange(0, RANKS), rank_counts)
+
+
+@triton.jit
+def counts_last(node: Node, blocks: tl.tensor) -> tl.tensor:
+    """Hand this block's counts to whichever of `blocks` finishes last, and say whether that is this one."""
+    tl.debug_barrier()
+    last = blocks == 1
+    if blocks > 1:
+        last = tl.atomic_add(node.own + PLANNED, 1, sem="acq_rel", scope="gpu") == blocks - 1
+        if last:
+            tl.store(node.own + PLANNED, 0)
+            tl.debug_barrier()
+    return last
 
 
 @triton.jit
@@ -353,13 +403,8 @@ def ep_dispatch_plan(
     while part < segments * plan.segment_parts:
         _count_part(node, plan, ids, id_words, weights, part, BY_EXPERT, EXPERTS, RANKS, SLOTS, TOKENS)
         part += tl.num_programs(0)
-    # Hands this block's counts to whichever block finishes last.
-    tl.debug_barrier()
-    if tl.num_programs(0) > 1:
-        if tl.atomic_add(node.own + PLANNED, 1, sem="acq_rel", scope="gpu") < tl.num_programs(0) - 1:
-            return
-        tl.store(node.own + PLANNED, 0)
-        tl.debug_barrier()
+    if counts_last(node, tl.num_programs(0)) == 0:
+        return
 
     segment = 0
     while segment < segments:

@@ -125,6 +125,7 @@ def describe_rows(
     slots: Routed,
     weight: tl.tensor,
     BY_EXPERT: tl.constexpr,
+    RANKS: tl.constexpr,
 ) -> None:
     """Write the ids, weights and links of the live tokens' rows, and the routes by which combine finds them."""
     row, peer, placed = slots.row, slots.peer, slots.placed
@@ -136,18 +137,38 @@ def describe_rows(
     link = (slots.follower + 1) * 4 + tl.where(slots.leads, LEADS, 0) + tl.where(remote, REMOTE, 0)
     links = (peer + landing.links).to(tl.pointer_type(tl.int64))
     tl.store(links + row, (weight.to(tl.int64) << 32) | link.to(tl.int64), placed)
-    ids = tl.where(remote, peer + landing.ids, result.ids).to(tl.pointer_type(tl.int64))
-    weights = tl.where(remote, peer + landing.weights, result.weights).to(tl.pointer_type(tl.int32))
     local = slots.expert - first_expert(node, slots.rank)
     if BY_EXPERT:
+        ids, weights = _id_pointers(landing, result, peer, remote)
         tl.store(ids + row, local, placed)
         tl.store(weights + row, weight, placed)
     else:
-        theirs = slots.rank[:, :, None] == slots.rank[:, None, :]
+        # Each row gets all of its token's slots. A token has a row for some of its slots, or for some of the ranks:
+        # whichever are fewer.
+        rank = slots.rank
+        if row.shape[1] > RANKS:
+            rank = tl.broadcast_to(tl.arange(0, RANKS)[None, :], (row.shape[0], RANKS))
+            peer = tl.load(node.peers + rank, rank < node.ranks, other=0)
+            row = tl.max(
+                tl.where(rank[:, :, None] == slots.rank[:, None, :], tl.where(placed, row, -1)[:, None, :], -1), 2
+            )
+            placed = row >= 0
+        ids, weights = _id_pointers(landing, result, peer, rank != node.rank)
+        theirs = rank[:, :, None] == slots.rank[:, None, :]
         cell = (row.to(tl.int64) * plan.top_k)[:, :, None] + slot[:, None, :]
         filled = placed[:, :, None] & given[:, None, :]
         tl.store(ids[:, :, None] + cell, tl.where(theirs, local[:, None, :], -1), filled)
         tl.store(weights[:, :, None] + cell, tl.where(theirs, weight[:, None, :], 0), filled)
+
+
+@triton.jit
+def _id_pointers(
+    landing: Destination, result: Destination, peer: tl.tensor, remote: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where a receiver's ids and weights begin."""
+    ids = tl.where(remote, peer + landing.ids, result.ids).to(tl.pointer_type(tl.int64))
+    weights = tl.where(remote, peer + landing.weights, result.weights).to(tl.pointer_type(tl.int32))
+    return ids, weights
 
 
 @triton.jit

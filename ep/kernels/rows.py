@@ -2,6 +2,9 @@
 
 Both read a list of up to SLOTS addresses for each token, in which 0 is none. Addresses are 64-bit throughout, since
 a row number times a stride passes 2**31 at real sizes.
+
+Tokens are cut into pieces of TILE_COLUMNS values, and a tile is the next TILE_ROWS pieces. So one tile suits short
+rows, of which it holds several, and long ones.
 """
 
 from typing import NamedTuple
@@ -23,9 +26,6 @@ PASS_NVFP4 = tl.constexpr(5)  # a column is a byte, and so two values
 MAKE_MXFP8 = tl.constexpr(6)
 MAKE_NVFP4 = tl.constexpr(7)  # plus the FP32 bits of the global scale
 
-# Tokens that are read together. Twice as many no longer stay in an H100's L2 until their use.
-BURST = tl.constexpr(512)
-
 
 class Tokens(NamedTuple):
     """The tokens from `first` up to `last`, and how a grid shares them out."""
@@ -39,7 +39,9 @@ class Tokens(NamedTuple):
     hidden: tl.int32
     fan_out: tl.int32  # the most addresses that a token can have
     block_tokens: tl.int32
-    splits: tl.int32  # blocks that share each token's columns
+    splits: tl.int32  # blocks that have the same tokens, and share out their pieces
+    ahead: tl.int32  # rows that a block brings into L2 before it needs them; 0 is none
+    burst: tl.int32  # in a large scatter, the blocks whose tokens are read together
 
 
 @triton.constexpr_function
@@ -63,6 +65,28 @@ def group_columns(code: int) -> int:
 def block_range(tokens: Tokens, block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     first = tokens.first + block // tokens.splits * tokens.block_tokens
     return first, tl.minimum(first + tokens.block_tokens, tokens.last)
+
+
+@triton.jit
+def _block_pieces(tokens: Tokens, block: tl.tensor, token_pieces: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A block's first token, and its range of pieces, counted from that token's first."""
+    first, last = block_range(tokens, block)
+    piece, end = 0, (last - first) * token_pieces
+    if tokens.splits > 1:
+        share = (end + tokens.splits - 1) // tokens.splits
+        piece = block % tokens.splits * share
+        end = tl.minimum(piece + share, end)
+    return first, piece, end
+
+
+@triton.jit
+def _tile_pieces(
+    first: tl.tensor, piece: tl.tensor, end: tl.tensor, token_pieces: tl.tensor, TILE_ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For each row of the tile that begins at `piece`: its token, which piece of that it is, and whether it is live."""
+    pieces = piece + tl.arange(0, TILE_ROWS)[:, None]
+    token = (pieces.to(tl.uint32) // token_pieces.to(tl.uint32)).to(tl.int32)
+    return first + token, pieces - token * token_pieces, pieces < end
 
 
 @triton.jit
@@ -131,15 +155,17 @@ def input_bytes(tokens: Tokens, DTYPE: tl.constexpr, FORMAT: tl.constexpr) -> tl
 
 
 @triton.jit
-def read_ahead(tokens: Tokens, DTYPE: tl.constexpr, FORMAT: tl.constexpr, AHEAD: tl.constexpr) -> None:
-    """In a grid with a block for each token, the first blocks of each BURST prefetch all of it, AHEAD tokens each.
+def read_ahead(tokens: Tokens, DTYPE: tl.constexpr, FORMAT: tl.constexpr) -> None:
+    """The first blocks of each burst prefetch the tokens of all its blocks, `ahead` tokens each.
 
     DRAM serves reads faster in bursts than spread among many writes. The writes must be streaming, or they evict it.
     """
-    own = block_range(tokens, tl.program_id(0))[0] - tokens.first
-    in_burst = own % BURST
-    first = own - in_burst + in_burst * AHEAD
-    last = tl.minimum(first + AHEAD, tl.minimum(own - in_burst + BURST, tokens.last - tokens.first))
+    block = tl.program_id(0) // tokens.splits
+    in_burst = block % tokens.burst
+    burst_start = (block - in_burst) * tokens.block_tokens
+    burst_end = tl.minimum(burst_start + tokens.burst * tokens.block_tokens, tokens.last - tokens.first)
+    first = burst_start + in_burst * tokens.ahead
+    last = tl.minimum(first + tokens.ahead, burst_end)
     prefetch_rows(tokens.address, tokens.stride_bytes, input_bytes(tokens, DTYPE, FORMAT), first, last, 1)
 
 
@@ -166,56 +192,67 @@ def send_rows(
     TILE_GROUPS: tl.constexpr = TILE_COLUMNS // group_columns(FORMAT)
     hidden = row_length(tokens.hidden, ALIGNED)
     groups = (hidden + group_columns(FORMAT) - 1) // group_columns(FORMAT)
-    first, last = block_range(tokens, block)
-    while first < last:
-        token = first + tl.arange(0, TILE_ROWS)[:, None]
-        live = token < last
+    token_pieces = (hidden + TILE_COLUMNS - 1) // TILE_COLUMNS
+    first, piece, end = _block_pieces(tokens, block, token_pieces)
+    while piece < end:
+        token, tile, live = _tile_pieces(first, piece, end, token_pieces, TILE_ROWS)
         source = tokens.address + (token - tokens.first) * tokens.stride_bytes
-        tile = block % tokens.splits
-        while tile * TILE_COLUMNS < hidden:
-            column = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
-            inside = column < hidden
-            values = tl.load(
-                row_pointers(source, column, IN_BYTES, ALIGNED), live & inside, 0, eviction_policy="evict_first"
-            )
-            if FORMAT != PLAIN:
-                group = tile * TILE_GROUPS + tl.arange(0, TILE_GROUPS)[None, :]
-                if comes_quantised(FORMAT):
-                    # The host makes the scales contiguous, so their stride is their length.
-                    scaled = group < tokens.extra_stride_bytes // SCALE_BYTES
-                    given = tokens.extra + (token - tokens.first) * tokens.extra_stride_bytes
-                    scales = tl.load(row_pointers(given, group, SCALE_BYTES, False), live & scaled)
-                elif FORMAT == MAKE_MXFP8:
-                    values, scales = quantise_mxfp8(widen(values, DTYPE), FP8_UNIT)
-                    scaled = group < groups
-                elif FORMAT >= MAKE_NVFP4:
-                    values, scales = quantise_nvfp4(widen(values, DTYPE), FORMAT - MAKE_NVFP4)
-                    scaled = group < groups
-                    column = tile * (TILE_COLUMNS // 2) + tl.arange(0, TILE_COLUMNS // 2)[None, :]
-                    inside = column < row_length((hidden + 1) // 2, ALIGNED)
-                else:
-                    values, scales = quantise(widen(values, DTYPE), FORMAT == MAKE_FP8_UE8M0, FP8_UNIT)
-                    scaled = group < groups
-                    if FORMAT == MAKE_FP8_UE8M0:
-                        scales = tl.where(scaled, scales >> 23, 0).to(tl.int8)
-                        scaled = group < (groups + 3) // 4 * 4
-            slot = 0
-            while slot < tokens.fan_out:
-                # All addresses are loaded before any store, which the compiler must assume could change them.
-                rows, scale_rows = (), ()
-                for step in tl.static_range(UNROLL):
-                    rows += (tl.load(targets + token * SLOTS + slot + step, live, other=0),)
-                    if FORMAT != PLAIN:
-                        scale_rows += (tl.load(scale_targets + token * SLOTS + slot + step, live, other=0),)
-                for step in tl.static_range(UNROLL):
-                    target = row_pointers(rows[step], column, OUT_BYTES, ALIGNED)
-                    tl.store(target, values, (rows[step] != 0) & inside, cache_modifier=CACHE)
-                    if FORMAT != PLAIN:
-                        scale_row = row_pointers(scale_rows[step], group, SCALE_BYTES, False)
-                        tl.store(scale_row, scales, (scale_rows[step] != 0) & scaled)
-                slot += UNROLL
-            tile += tokens.splits
-        first += TILE_ROWS
+        column = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
+        inside = column < hidden
+        values = tl.load(
+            row_pointers(source, column, IN_BYTES, ALIGNED), live & inside, 0, eviction_policy="evict_first"
+        )
+        if FORMAT != PLAIN:
+            group = tile * TILE_GROUPS + tl.arange(0, TILE_GROUPS)[None, :]
+            if comes_quantised(FORMAT):
+                # The host makes the scales contiguous, so their stride is their length.
+                scaled = group < tokens.extra_stride_bytes // SCALE_BYTES
+                given = tokens.extra + (token - tokens.first) * tokens.extra_stride_bytes
+                scales = tl.load(row_pointers(given, group, SCALE_BYTES, False), live & scaled)
+            elif FORMAT == MAKE_MXFP8:
+                values, scales = quantise_mxfp8(widen(values, DTYPE), FP8_UNIT)
+                scaled = group < groups
+            elif FORMAT >= MAKE_NVFP4:
+                values, scales = quantise_nvfp4(widen(values, DTYPE), FORMAT - MAKE_NVFP4, FP8_UNIT)
+                scaled = group < groups
+                column = tile * (TILE_COLUMNS // 2) + tl.arange(0, TILE_COLUMNS // 2)[None, :]
+                inside = column < row_length((hidden + 1) // 2, ALIGNED)
+            else:
+                values, scales = quantise(widen(values, DTYPE), FORMAT == MAKE_FP8_UE8M0, FP8_UNIT)
+                scaled = group < groups
+                if FORMAT == MAKE_FP8_UE8M0:
+                    scales = tl.where(scaled, scales >> 23, 0).to(tl.int8)
+                    scaled = group < (groups + 3) // 4 * 4
+        slot = 0
+        while slot < tokens.fan_out:
+            # All addresses are loaded before any store, which the compiler must assume could change them.
+            rows, scale_rows = (), ()
+            for step in tl.static_range(UNROLL):
+                rows += (tl.load(targets + token * SLOTS + slot + step, live, other=0),)
+                if FORMAT != PLAIN:
+                    scale_rows += (tl.load(scale_targets + token * SLOTS + slot + step, live, other=0),)
+            for step in tl.static_range(UNROLL):
+                target = row_pointers(rows[step], column, OUT_BYTES, ALIGNED)
+                tl.store(target, values, (rows[step] != 0) & inside, cache_modifier=CACHE)
+                if FORMAT != PLAIN:
+                    scale_row = row_pointers(scale_rows[step], group, SCALE_BYTES, False)
+                    tl.store(scale_row, scales, (scale_rows[step] != 0) & scaled)
+            slot += UNROLL
+        piece += TILE_ROWS
+
+
+@triton.jit
+def _load_part(source: tl.tensor, mask: tl.tensor, EVICT_FIRST: tl.constexpr) -> tl.tensor:
+    """With EVICT_FIRST, rows that have been read make room for the next ones in L2.
+
+    Otherwise they push out what was there, which must be written back first. That is a third of a small combine's
+    traffic. A large one is 3% faster without.
+    """
+    if EVICT_FIRST:
+        part = tl.load(source, mask, other=0, eviction_policy="evict_first")
+    else:
+        part = tl.load(source, mask, other=0, cache_modifier=".cg")
+    return part
 
 
 @triton.jit
@@ -230,39 +267,37 @@ def sum_rows(
     UNROLL: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    EVICT_FIRST: tl.constexpr,
 ) -> None:
     """Sum each of this block's tokens from its sources in FP32, add its bias, and round once."""
     BYTES: tl.constexpr = DTYPE.primitive_bitwidth // 8
     hidden = row_length(tokens.hidden, ALIGNED)
-    first, last = block_range(tokens, tl.program_id(0))
-    while first < last:
-        token = first + tl.arange(0, TILE_ROWS)[:, None]
-        live = token < last
+    token_pieces = (hidden + TILE_COLUMNS - 1) // TILE_COLUMNS
+    first, piece, end = _block_pieces(tokens, tl.program_id(0), token_pieces)
+    while piece < end:
+        token, tile, live = _tile_pieces(first, piece, end, token_pieces, TILE_ROWS)
         out = tokens.address + (token - tokens.first) * tokens.stride_bytes
-        tile = tl.program_id(0) % tokens.splits
-        while tile * TILE_COLUMNS < hidden:
-            column = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
-            inside = column < hidden
-            total = tl.full((TILE_ROWS, TILE_COLUMNS), 0.0, tl.float32)
-            slot = 0
-            while slot < tokens.fan_out:
-                # All loads are issued before the first is used, so that they are in flight together.
-                rows, parts = (), ()
-                for step in tl.static_range(UNROLL):
-                    rows += (tl.load(sources + token * SLOTS + slot + step, live, other=0),)
-                for step in tl.static_range(UNROLL):
-                    source = row_pointers(rows[step], column, BYTES, ALIGNED)
-                    parts += (tl.load(source, (rows[step] != 0) & inside, other=0, cache_modifier=".cg"),)
-                for step in tl.static_range(UNROLL):
-                    part = widen(parts[step], DTYPE)
-                    if WEIGHTED:
-                        factor = tl.load(factors + token * SLOTS + slot + step, live, other=0)
-                        part *= factor.to(tl.float32, bitcast=True)
-                    total += part
-                slot += UNROLL
-            if tokens.extra != 0:
-                bias = tokens.extra + (token - tokens.first) * tokens.extra_stride_bytes
-                total += widen(tl.load(row_pointers(bias, column, BYTES, ALIGNED), live & inside, other=0), DTYPE)
-            tl.store(row_pointers(out, column, BYTES, ALIGNED), narrow(total, DTYPE), live & inside)
-            tile += tokens.splits
-        first += TILE_ROWS
+        column = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
+        inside = column < hidden
+        total = tl.full((TILE_ROWS, TILE_COLUMNS), 0.0, tl.float32)
+        slot = 0
+        while slot < tokens.fan_out:
+            # All loads are issued before the first is used, so that they are in flight together.
+            rows, parts = (), ()
+            for step in tl.static_range(UNROLL):
+                rows += (tl.load(sources + token * SLOTS + slot + step, live, other=0),)
+            for step in tl.static_range(UNROLL):
+                source = row_pointers(rows[step], column, BYTES, ALIGNED)
+                parts += (_load_part(source, (rows[step] != 0) & inside, EVICT_FIRST),)
+            for step in tl.static_range(UNROLL):
+                part = widen(parts[step], DTYPE)
+                if WEIGHTED:
+                    factor = tl.load(factors + token * SLOTS + slot + step, live, other=0)
+                    part *= factor.to(tl.float32, bitcast=True)
+                total += part
+            slot += UNROLL
+        if tokens.extra != 0:
+            bias = tokens.extra + (token - tokens.first) * tokens.extra_stride_bytes
+            total += widen(tl.load(row_pointers(bias, column, BYTES, ALIGNED), live & inside, other=0), DTYPE)
+        tl.store(row_pointers(out, column, BYTES, ALIGNED), narrow(total, DTYPE), live & inside)
+        piece += TILE_ROWS

@@ -185,7 +185,7 @@ def traffic(
     Without a `wire`, rows travel as in the native kernels. With `passthrough`, dispatch is given quantised rows.
     """
     routes = ids if isinstance(ids, Routes) else count_routes(ids, exchange)
-    wire = wire or native_wire(exchange.layout, exchange.mode, exchange.exact)
+    wire = wire or native_wire(exchange.mode, exchange.exact)
     padded_rows = _padded_rows(routes, exchange)
     if wire.forwards:
         up, out = _forwarded_rows(routes, wire, padded_rows)

@@ -68,7 +68,7 @@ def test_the_list_of_backends_shows_sizes_and_changes():
 @pytest.mark.parametrize(
     ("name", "wire"),
     [
-        ("native", ep.Wire(scale_up="slot", scale_out="padded")),
+        ("native", ep.Wire(scale_out="padded")),
         ("reference", ep.Wire(scale_up="padded", scale_out="padded", forwards=False)),
         ("deepep", ep.Wire()),
         ("deepep-v1-latency", ep.Wire(scale_up="slot", scale_out="slot", forwards=False)),

@@ -151,7 +151,9 @@ def test_drawn_repeats_fit_a_batch_and_others_are_refused():
 
 def test_weights_that_stay_at_the_sender_are_not_counted():
     moved = {
-        layout: traffic(IDS, Exchange(num_experts=4, hidden=8, layout=layout, mode="latency"), "dispatch")
+        layout: traffic(
+            IDS, Exchange(num_experts=4, hidden=8, layout=layout), "dispatch", wire=ep.Wire(scale_up="slot")
+        )
         for layout in ("expert", "batched")
     }
     assert moved["batched"].logical_bytes.tolist() == [4 * 16, 3 * 16]

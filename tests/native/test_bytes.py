@@ -86,12 +86,24 @@ def measure(ranks, ids, experts, exact=True, hidden=256, **fields):
 
 @pytest.mark.parametrize(
     "fields",
-    [{}, {"layout": "expert"}, {"layout": "expert", "borrow": True, "fp8": True}, {"mode": "latency", "num_qps": 0}],
+    [
+        {},
+        {"layout": "expert"},
+        {"layout": "expert", "borrow": True, "fp8": True},
+        {"mode": "latency", "num_qps": 0},
+        {"layout": "expert", "mode": "latency"},
+        {"layout": "batched", "mode": "latency"},
+    ],
     ids=str,
 )
 def test_a_token_crosses_to_each_rank_once(ranks, fields):
-    lanes = measure(ranks, routing.uniform(4, 12, 6, 16), 16, **fields)
+    ids = routing.uniform(4, 12, 6, 16)
+    lanes = measure(ranks, ids, 16, **fields)
     assert lanes.size == 0
+    config = ep.Config(num_experts=16, top_k=6, hidden=256, max_tokens=12, **fields)
+    model = traffic(ids, Exchange.from_config(config), "dispatch")
+    tokens_for_rank = (ids[..., None] // 4 == np.arange(4)).any(axis=2).sum(axis=1)
+    assert model.scale_up_rows.tolist() == (tokens_for_rank * (1 - np.eye(4, dtype=int))).tolist()
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,15 @@ unused, tiles.TILES = set(tiles.TILES), Noting(tiles.TILES)
 compile_kernels.variants(90)
 print(sorted(unused))
 """
+CACHE_KEYS = """
+import compile_kernels as c
+
+config, machine = c.Config(num_experts=8, top_k=2, hidden=64, max_tokens=4), c.Machine(sms=132)
+geometry = c.Geometry(config, 2, 2, 0, machine)
+kernels = c.KernelSet(config, geometry, machine, None)
+chosen = {{name: getattr(kernels, name)(geometry.dispatch_kind, False, 4, True) for name in {order}}}
+print(sorted((name, choice.kernel.kernel.cache_key) for name, choice in chosen.items()))
+"""
 
 
 def printed_by(script):
@@ -68,3 +77,8 @@ def test_a_missing_barrier_a_narrow_scope_a_relaxed_flag_an_atomic_and_an_early_
     assert "an atomic that a peer may take part in" in shared
     assert waits == "Waits"
     assert "does not begin by waiting" in starts_early
+
+
+def test_a_kernel_has_one_cache_key_whichever_is_called_first():
+    first, second = (CACHE_KEYS.format(order=order) for order in (["scatter", "direct"], ["direct", "scatter"]))
+    assert printed_by(first) == printed_by(second)

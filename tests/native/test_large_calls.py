@@ -39,3 +39,14 @@ def test_every_element_is_right(placement, size, each):
         for options, passthrough in SHAPES:
             config = ep.Config(num_experts=16, top_k=2, max_tokens=TOKENS, ranks_per_node=each, **options)
             assert min(ranks.run(round_trip, config, passthrough)) > TOKENS
+
+
+@pytest.mark.gpu
+def test_every_element_is_right_between_the_smallest_and_the_largest_calls():
+    """Blocks count by parts, share tokens unevenly, and fit their tiles to the top-k."""
+    shapes = [(1, 5120, 65), (2, 6144, 17), (2, 6144, 601), (4, 2880, 129), (4, 2880, 1100), (22, 1024, 513)]
+    with Ranks(8, "streams") as ranks:
+        for top_k, hidden, tokens in shapes:
+            for fp8 in (False, True):
+                config = ep.Config(num_experts=64, top_k=top_k, hidden=hidden, max_tokens=tokens, fp8=fp8)
+                assert sum(ranks.run(round_trip, config, False)) >= 8 * tokens

@@ -28,8 +28,8 @@ def prefetched(group, first, count, blocks, ahead):
             (int(tl.program_id(0).handle.data.item()), *divmod(int(address.handle.data.max()) - ADDRESS, STRIDE_BYTES))
         )
 
-    tokens = rows.Tokens(ADDRESS, STRIDE_BYTES, 0, 0, first, first + count, HIDDEN, 8, block_tokens=1, splits=1)
-    kernel = launch.Variant(rows.read_ahead, None, 1, None, DTYPE=tl.bfloat16, FORMAT=rows.PLAIN.value, AHEAD=ahead)
+    tokens = rows.Tokens(ADDRESS, STRIDE_BYTES, 0, 0, first, first + count, HIDDEN, 8, 1, 1, ahead=ahead, burst=512)
+    kernel = launch.Variant(rows.read_ahead, None, 1, None, DTYPE=tl.bfloat16, FORMAT=rows.PLAIN.value)
     with mock.patch.object(rows, "_prefetch", note):
         kernel.bind(blocks, tokens)()
     return seen

@@ -63,7 +63,8 @@ def test_no_grid_is_larger_than_num_sms(num_sms):
         kernels = KernelSet(config, Geometry(config, 16, 8, 0, machine), machine, None)
         kind, aligned = row_kind(config.dtype, hidden), hidden % 16 == 0
         chosen = [step(kind, False, tokens, aligned) for step in (kernels.scatter, kernels.direct, kernels.pack)]
-        chosen += [step(kind, tokens, aligned) for step in (kernels.stage, kernels.gather, kernels.nodes)]
+        chosen += [step(kind, tokens, aligned) for step in (kernels.stage, kernels.nodes)]
+        chosen += [kernels.gather(kind, tokens, aligned, may_wait) for may_wait in (False, True)]
         assert all(1 <= choice.grid.blocks <= num_sms for choice in [*chosen, kernels.finish(kind, tokens)] if choice)
 
 
@@ -92,3 +93,12 @@ def test_only_a_ranks_first_buffers_may_spin_in_several_blocks():
     del own_gpu
     streams = [permit(rank, 8) for _ in range(2) for rank in range(8)]
     assert [each.max_blocks for each in streams] == [16] * 8 + [1] * 8
+
+
+def test_a_small_combine_covers_its_tokens_with_blocks_that_may_all_spin():
+    for sms, sharers, fan_out in itertools.product((20, 58, 132), (1, 2, 8), (1, 2, 4, 8)):
+        machine = Machine(sms=sms, sharers=sharers)
+        for tokens in range(1, 1100):
+            if grid := machine.small_gather_grid(tokens, 2880, itemsize=2, fan_out=fan_out, slots=8):
+                assert grid.blocks <= sms // 8 and grid.blocks % grid.splits == 0
+                assert 0 <= grid.blocks // grid.splits * grid.block_tokens - tokens < grid.block_tokens

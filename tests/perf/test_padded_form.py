@@ -10,7 +10,7 @@ from ep.contract.wire import native_wire
 from ep.perf.measure.fitting import Fit, without_costly_padding
 from ep.workloads import routing
 
-PADS = SimpleNamespace(describe_wire=lambda _, exact: native_wire("rank", "throughput", exact))
+PADS = SimpleNamespace(describe_wire=lambda _, exact: native_wire("throughput", exact))
 NEVER_PADS = SimpleNamespace(describe_wire=lambda *_: ep.Wire())
 
 

@@ -23,8 +23,7 @@ def walk(ids, exchange):
             delivered.update(slots if exchange.layout == "expert" else set(slots))
             entry = {target: target - target % per_node + source % per_node for target in slots}
             out.update((source, forwarder) for forwarder in set(entry.values()) if forwarder != source)
-            crossings = slots if (exchange.layout, exchange.mode) == ("expert", "latency") else set(slots)
-            up.update((entry[target], target) for target in crossings if entry[target] != target)
+            up.update((entry[target], target) for target in set(slots) if entry[target] != target)
     if exchange.mode == "latency" or not exchange.exact:
         pairs = [(a, b) for a in range(ranks) for b in range(ranks) if a != b and (a - b) % per_node == 0]
         out = Counter(dict.fromkeys(pairs, exchange.max_tokens))

@@ -65,10 +65,13 @@ def test_the_least_of_a_small_case():
 def test_a_backend_that_sends_each_token_once_is_not_charged_a_row_for_each_slot():
     ids = routing.group_limited(8, 128, 8, 256, groups=8, top_groups=4, scoring="best-two")
     exchange = Exchange(num_experts=256, hidden=7168, layout="expert", mode="latency")
-    native, once = traffic(ids, exchange, "dispatch"), traffic(ids, exchange, "dispatch", wire=ep.Wire())
-    assert 1.9 < native.busiest()["wire_bytes"] / once.busiest()["wire_bytes"] < 2.2
+    by_slot, once = (
+        traffic(ids, exchange, "dispatch", wire=ep.Wire(scale_up="slot")),
+        traffic(ids, exchange, "dispatch"),
+    )
+    assert 1.9 < by_slot.busiest()["wire_bytes"] / once.busiest()["wire_bytes"] < 2.2
     rates = CopyRates(copy=3e6, scale_up=2e5, scale_out=None, shared_gpu=False)
-    assert rates.floor_us(native) == rates.floor_us(once) == once.busiest()["wire_bytes"] / 2e5
+    assert rates.floor_us(by_slot) == rates.floor_us(once) == once.busiest()["wire_bytes"] / 2e5
 
 
 def test_rows_that_are_given_as_fp8_are_read_as_fp8():

@@ -203,7 +203,7 @@ class Buffer:
         return {"transport": f"{inside} and {'NCCL' if on_gpu else 'Gloo'}", "num_qps": str(len(exchange.lanes))}
 
     def describe_wire(self, direction: Direction, exact: bool) -> Wire:
-        wire = native_wire(self.config.layout, self.config.mode, exact)
+        wire = native_wire(self.config.mode, exact)
         if self.config.recv_layout.row_per_slot and torch.are_deterministic_algorithms_enabled():
             return replace(wire, scale_up="slot")
         return wire

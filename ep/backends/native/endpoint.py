@@ -23,7 +23,7 @@ from ep.contract.dispatched import Dispatched
 from ep.contract.group import Group
 from ep.interpreter.device import pretend_gpu
 from ep.kernels.combine import GatherFlags, Offer
-from ep.kernels.direct import DIRECT_MAX_TOKENS
+from ep.kernels.direct import BY_PARTS
 from ep.kernels.dispatch import ScatterFlags
 from ep.kernels.launch import Launch
 from ep.kernels.plan import Plan
@@ -71,7 +71,7 @@ def token_range(rows: torch.Tensor, extra: torch.Tensor | None, grid: Grid, *, f
     last = first + count
     return Tokens(
         address, stride_bytes, extra_address, extra_stride_bytes,
-        first, last, hidden, fan_out, grid.block_tokens, grid.splits,
+        first, last, hidden, fan_out, grid.block_tokens, grid.splits, grid.ahead, grid.burst,
     )  # fmt: skip
 
 
@@ -301,8 +301,6 @@ class Endpoint:
     def direct(self, delivery: Delivery, inputs: DispatchInputs) -> Launch | None:
         """Plan, scatter and wait in one launch, if the dispatch is small enough."""
         handle, kind = delivery.handle, delivery.kind
-        if handle.tokens > DIRECT_MAX_TOKENS:
-            return None
         prequantised = inputs.scales is not None
         choice = self.kernels.direct(kind, prequantised, handle.tokens, is_aligned(kind.hidden, inputs.x))
         if choice is None:
@@ -312,7 +310,14 @@ class Endpoint:
             return None
         if not self.spin_permit.allows(grid.blocks):
             return None
+        if self.geometry.chained and torch.are_deterministic_algorithms_enabled():
+            return None  # it always makes chains
         first_sender = 1 if self.machine.has_spare_sm(grid.blocks) else 0  # a block before it only posts the counts
+        if grid.constants["ALL_TOKENS"] == BY_PARTS.value:
+            if self._node.ranks == 1:  # under a mask: the parts meet in COUNTS, which a lone rank skips
+                return None
+            # The interpreter runs one block after another, so there each part is counted by a block of its own.
+            first_sender = grid.blocks if self.machine.sms is None else 0
         tokens = token_range(inputs.x, inputs.scales, grid, first=0, fan_out=self.geometry.fan_out)
         id_words = inputs.ids.itemsize // 4
         return kernel.bind(
@@ -400,7 +405,8 @@ class Endpoint:
         """
         handle, kind = inputs.handle, inputs.kind
         aligned = offer.y % 16 == 0 and offer.y_stride_bytes % 16 == 0 and is_aligned(kind.hidden, out, bias)
-        kernel, grid = self.kernels.gather(kind, out.shape[0], aligned)
+        may_wait = wait and self._has_peers and self.spin_permit.max_blocks > 1
+        kernel, grid = self.kernels.gather(kind, out.shape[0], aligned, may_wait)
         # A small grid does a phase itself. For a larger one, a kernel of one block does it, before or after.
         waits_itself = wait and self._has_peers and self.spin_permit.allows(grid.blocks)
         leaves = final and self._has_peers

@@ -74,8 +74,7 @@ class Geometry:
         self.weighted = layout.weighted_combine
         self.bucket = "expert" if self.by_expert else "rank"  # what the plan orders rows in
         self.id_columns = layout.slots_per_row(config.top_k)
-        # Latency mode sends each slot's row by itself, which saves the receiver a kernel each way.
-        self.chained = layout.row_per_slot and config.mode == "throughput" and node_size > 1
+        self.chained = layout.row_per_slot and node_size > 1
         self.fan_out = min(config.top_k, node_size * layout.rows_per_token(config.top_k))  # the most rows of a token
 
         self.slots = machine.pad(config.top_k, min_on_gpu=8)

@@ -51,6 +51,10 @@ class KernelSet:
     nodes_fp8_kernel = fp8_combine.ep_combine_nodes_fp8
 
     def __init__(self, config: Config, geometry: Geometry, machine: Machine, device_index: int | None) -> None:
+        # Triton's cache key for a kernel depends on which kernels it has hashed before. In any other order than a
+        # fixed one, what one process has compiled would be of no use to the next.
+        for name in _KERNEL_NAMES:
+            hash(getattr(self, name))
         self._config = config
         self._geometry = geometry
         self._machine = machine
@@ -60,6 +64,7 @@ class KernelSet:
         self._constants = {
             "BY_EXPERT": IN_BATCHES.value if geometry.batch_rows else geometry.by_expert,
             "BATCHED": geometry.batch_rows > 0,
+            "CHAINED": geometry.chained,
             "WEIGHTED": geometry.weighted,
             "EXPERTS": geometry.expert_bins,
             "RANKS": geometry.rank_bins,
@@ -102,49 +107,62 @@ class KernelSet:
             return {"FORMAT": codes.copy, "FP8_UNIT": False, "DTYPE": tl.bfloat16}
         return {"FORMAT": codes.quantise, "FP8_UNIT": self._machine.arch >= 89}
 
-    def _token_grid(self, kernel: str, kind: RowKind, tokens: int, aligned: bool, quantises: bool = False) -> Grid:
+    def _token_grid(self, kernel: str, kind: RowKind, tokens: int, aligned: bool, quantised_bits: int = 0) -> Grid:
         geometry = self._geometry
         is_small = tokens <= (self._small_call_machine.sms or 0)
         machine = self._small_call_machine if is_small else self._machine
         return machine.token_grid(
             kernel, tokens, kind.hidden,
-            fan_out=geometry.fan_out, slots=geometry.slots, aligned=aligned, quantises=quantises,
+            itemsize=kind.dtype.itemsize, fan_out=geometry.fan_out, slots=geometry.slots,
+            aligned=aligned, quantised_bits=quantised_bits,
         )  # fmt: skip
 
     def _node_grid(self, kernel: str, kind: RowKind, tokens: int, aligned: bool) -> Grid:
         """The grid for tokens that have an address for each node."""
         return self._machine.token_grid(
-            kernel, tokens, kind.hidden, fan_out=self._geometry.segments, slots=self.node_slots, aligned=aligned
-        )
+            kernel, tokens, kind.hidden,
+            itemsize=kind.dtype.itemsize, fan_out=self._geometry.segments, slots=self.node_slots, aligned=aligned,
+        )  # fmt: skip
+
+    def _row_grid(self, rows: int, columns: int, aligned: bool) -> Grid:
+        """With chains, a block for every other row of an even load: most of the capacity is seldom used."""
+        geometry = self._geometry
+        if geometry.chained and self._machine.sms is not None:
+            rows = min(rows, geometry.segments * geometry.config.max_tokens * geometry.config.top_k // 2)
+        return self._machine.row_grid(rows, columns, geometry.slots, aligned)
 
     def plan_parts(self, tokens: int) -> tuple[int, int]:
         geometry = self._geometry
         return self._machine.plan_parts(geometry.bucket, tokens // geometry.segments, geometry.plan_step)
 
     def scatter(self, kind: RowKind, prequantised: bool, tokens: int, aligned: bool) -> Choice:
-        quantises = kind.quantisation is not None and not prequantised
+        quantised_bits = kind.quantisation.element.bits if kind.quantisation and not prequantised else 0
         aligned = aligned and kind.row_bytes % 16 == 0
-        grid = self._token_grid("scatter", kind, tokens, aligned, quantises=quantises)
+        grid = self._token_grid("scatter", kind, tokens, aligned, quantised_bits)
         return self._choose(self.scatter_kernel, grid, kind, aligned, **self._format_constants(kind, prequantised))
 
     def direct(self, kind: RowKind, prequantised: bool, tokens: int, aligned: bool) -> Choice | None:
         geometry = self._geometry
         fits = (
-            geometry.node_size <= direct.DIRECT_MAX_RANKS
-            and geometry.slots <= direct.DIRECT_MAX_SLOTS
+            geometry.node_size <= plan.WORD_RANKS.value
+            and geometry.slots <= (direct.DIRECT_MAX_EXPERT_SLOTS if geometry.by_expert else direct.DIRECT_MAX_SLOTS)
             and geometry.experts <= direct.DIRECT_MAX_EXPERTS
-            and tokens <= direct.DIRECT_MAX_TOKENS
         )
-        if geometry.chained or geometry.config.expert_alignment > 1 or not fits or not aligned or kind.row_bytes % 16:
+        if geometry.config.expert_alignment > 1 or not fits or not aligned or kind.row_bytes % 16:
             return None
-        grid = self._small_call_machine.direct_grid(tokens, kind.hidden, geometry.fan_out)
+        by_parts = geometry.node_size > 1 and not geometry.by_expert
+        grid = self._small_call_machine.direct_grid(
+            tokens, kind.hidden,
+            itemsize=kind.dtype.itemsize, fan_out=geometry.fan_out, slots=geometry.slots, by_parts=by_parts,
+            quantises=kind.quantisation is not None and not prequantised,
+        )  # fmt: skip
         if grid is None:
             return None
         return self._choose(self.direct_kernel, grid, kind, aligned, **self._format_constants(kind, prequantised))
 
     def finish(self, kind: RowKind, rows: int) -> Choice:
         aligned = kind.row_columns % 16 == 0
-        grid = self._machine.row_grid(rows, kind.row_columns, self._geometry.slots, aligned)
+        grid = self._row_grid(rows, kind.row_columns, aligned)
         return self._choose(
             self.finish_kernel,
             grid,
@@ -155,11 +173,17 @@ class KernelSet:
         )
 
     def stage(self, kind: RowKind, rows: int, aligned: bool) -> Choice:
-        grid = self._machine.row_grid(rows, kind.hidden, self._geometry.slots, aligned)
+        grid = self._row_grid(rows, kind.hidden, aligned)
         return self._choose(self.stage_kernel, grid, kind, aligned)
 
-    def gather(self, kind: RowKind, tokens: int, aligned: bool) -> Choice:
-        grid = self._token_grid("gather", kind, tokens, aligned)
+    def gather(self, kind: RowKind, tokens: int, aligned: bool, may_wait: bool) -> Choice:
+        """`may_wait` says that several of its blocks may wait for the peers."""
+        geometry, grid = self._geometry, None
+        if may_wait and aligned:
+            grid = self._machine.small_gather_grid(
+                tokens, kind.hidden, itemsize=kind.dtype.itemsize, fan_out=geometry.fan_out, slots=geometry.slots
+            )
+        grid = grid or self._token_grid("gather", kind, tokens, aligned)
         grid = self._machine.with_gather_registers(grid, self._geometry.weighted, kind.dtype.itemsize)
         return self._choose(self.gather_kernel, grid, kind, aligned)
 
@@ -214,7 +238,7 @@ class KernelSet:
         for choose in (self.scatter, self.pack if has_nodes else self.direct):
             for prequantised in (False, True) if sent.quantisation else (False,):
                 choices.append(choose(sent, prequantised, tokens, aligned))
-        choices.append(self.gather(returned, tokens, aligned))
+        choices.append(self.gather(returned, tokens, aligned, has_peers and not has_nodes))
         signalling = []
         if has_peers:
             choices += [self.stage(returned, tokens, aligned), self.finish(sent, tokens)]
@@ -224,6 +248,9 @@ class KernelSet:
             signalling.append(self.failures)
         chosen = [choice.kernel for choice in choices if choice is not None]
         return [self.plan, *chosen, *signalling, *self._optional_variants(tokens, aligned)]
+
+
+_KERNEL_NAMES = [name for name in vars(KernelSet) if name.endswith("_kernel")]
 
 
 @lru_cache(maxsize=64)

@@ -30,7 +30,7 @@ class KernelSwapsNvfp4Halves(Mutant):
 
 @fault("fp8-scales", _FORMATS, r"^dispatch.*\), column")
 class KernelWrapsLargeNvfp4Values(Mutant):
-    edit = Edit("_e2m1_code", r"4\.0, 7\.0\)", "4.0, 99.0)")
+    edit = Edit("_e2m1_code", r"_saturate\(half - 2\.0\)", "tl.maximum(half - 2.0, 0.0)")
 
 
 @fault("fp8-scales", _FORMATS, "scales")

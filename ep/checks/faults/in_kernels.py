@@ -32,7 +32,7 @@ class KernelAssumesEvenSplit(Mutant):
 
 @fault("other", "edges/plain/rank-throughput", "^combine")
 class KernelTruncates(Mutant):
-    edit = Edit("narrow", r"wide \+ 0x7FFF \+ \(\(wide >> 16\) & 1\)", "wide")
+    edit = Edit("narrow", r"(?s)ON_GPU(.*)wide \+ 0x7FFF \+ \(\(wide >> 16\) & 1\)", r"False\1wide")
 
 
 @fault("other", "ranks/3", "^combine")

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ep.contract.row_format import MXFP8, NVFP4
-from ep.kernels.numbers import FP8_MAX, e4m3_code
+from ep.kernels.numbers import FP8_MAX, e4m3_code, finite_size
 
 MXFP8_GROUP = tl.constexpr(MXFP8.group)
 NVFP4_GROUP = tl.constexpr(NVFP4.group)
@@ -31,8 +31,7 @@ def quantise_mxfp8(value: tl.tensor, FP8_UNIT: tl.constexpr) -> tuple[tl.tensor,
     A value that is not finite becomes NaN and leaves its group's scale alone.
     """
     grouped = tl.reshape(value, (value.shape[0], value.shape[1] // MXFP8_GROUP, MXFP8_GROUP))
-    size = tl.abs(grouped)
-    amax = tl.max(tl.where(size < float("inf"), size, 0.0), 2)
+    amax = tl.maximum(tl.max(finite_size(grouped), 2), 0.0)
     # 448 is 1.75 * 2**8, so amax / 448 rounds up to the next power of two just when amax's mantissa is over 1.75.
     exponent = tl.maximum(((amax.to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8, 0)
     inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, :, None]
@@ -41,32 +40,43 @@ def quantise_mxfp8(value: tl.tensor, FP8_UNIT: tl.constexpr) -> tuple[tl.tensor,
         codes = tl.fma(grouped, inverse, grouped * 0.0).to(tl.float8e4nv).to(tl.int8, bitcast=True)
     else:
         sign = (grouped.to(tl.int32, bitcast=True) >> 24) & 0x80
-        code = e4m3_code(size * inverse)
+        code = e4m3_code(tl.abs(grouped) * inverse)
         codes = tl.where(code == 0x7F, code, code | sign).to(tl.int8)
     return tl.reshape(codes, value.shape), exponent.to(tl.int8)
 
 
 @triton.jit
-def _e2m1_code(size: tl.tensor) -> tl.tensor:
-    """The e2m1 codes nearest to values of 0 or more."""
-    # The codes count steps of 0.5 up to 2, of 1 up to 4, and of 2 up to 6.
-    steps = tl.minimum(tl.minimum(size * 2.0, size + 2.0), tl.minimum(size * 0.5 + 4.0, 7.0))
-    # Floats near 2**23 are 1 apart, so this addition does the rounding.
-    return (steps + 8388608.0).to(tl.int32, bitcast=True) & 7
+def _saturate(value: tl.tensor) -> tl.tensor:
+    """Clamp to between 0 and 1, which a GPU does as part of the operation before."""
+    return tl.minimum(tl.maximum(value, 0.0), 1.0)
 
 
 @triton.jit
-def quantise_nvfp4(value: tl.tensor, GLOBAL_SCALE_BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _e2m1_code(half: tl.tensor) -> tl.tensor:
+    """The e2m1 codes nearest to twice these values of 0 or more, in the lowest byte of each word."""
+    # The codes count four steps up to 2, two more up to 4, and one more up to 6.
+    # Floats near 2**23 are 1 apart, so the additions do the rounding.
+    steps = _saturate(half) * 4.0 + 8388608.0
+    steps += _saturate(half - 1.0) * 2.0
+    steps += _saturate(half - 2.0)
+    return steps.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def quantise_nvfp4(
+    value: tl.tensor, GLOBAL_SCALE_BITS: tl.constexpr, FP8_UNIT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The e2m1 codes of [rows, columns] values, two to a byte, and the e4m3 scale of each group.
 
     A value that is not finite becomes zero, since e2m1 has no NaN, and leaves its group's scale alone.
     """
     grouped = tl.reshape(value, (value.shape[0], value.shape[1] // NVFP4_GROUP, NVFP4_GROUP))
-    size = tl.where(tl.abs(grouped) < float("inf"), tl.abs(grouped), 0.0)
-    amax = tl.max(size, 2)
+    size = finite_size(grouped)
+    amax = tl.maximum(tl.max(size, 2), 0.0)
     global_scale = tl.full(amax.shape, GLOBAL_SCALE_BITS, tl.int32).to(tl.float32, bitcast=True)
-    scale_code = e4m3_code(tl.minimum(amax * global_scale * (1.0 / FP4_MAX), FP8_MAX))
-    inverse = tl.where(scale_code > 0, tl.div_rn(global_scale, e4m3_value(scale_code, False)), 0.0)
-    codes = _e2m1_code(size * inverse[:, :, None]) | ((grouped.to(tl.int32, bitcast=True) >> 28) & 8)
+    scale = tl.minimum(amax * global_scale * (1.0 / FP4_MAX), FP8_MAX)
+    scale_code = scale.to(tl.float8e4nv).to(tl.int8, bitcast=True) if FP8_UNIT else e4m3_code(scale)
+    inverse = tl.where(scale_code > 0, tl.div_rn(global_scale, e4m3_value(scale_code, FP8_UNIT)), 0.0)
+    codes = _e2m1_code(size * (0.5 * inverse)[:, :, None]) | ((grouped.to(tl.int32, bitcast=True) >> 28) & 8)
     low, high = tl.split(tl.reshape(codes, (value.shape[0], value.shape[1] // 2, 2)))
-    return (low | (high << 4)).to(tl.int8), scale_code.to(tl.int8)
+    return (low + high * 16).to(tl.int8), scale_code.to(tl.int8)
