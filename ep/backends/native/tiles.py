@@ -26,7 +26,7 @@ MEDIUM_ROW = 4096
 DIRECT_BYTES = 48 << 20
 DIRECT_QUANTISED_VALUES = 3 << 19  # beyond these, the arithmetic needs more SMs
 GATHER_BYTES = 64 << 20
-GATHER_TOKENS = 256  # for each of a token's first four addresses
+GATHER_TOKENS = 256  # for each address that a token has: at least two count, and at most four
 DIRECT_STEPS = (1, 2, 4, 16, 32, 64)  # a block's tokens are rounded up to one of these
 MOST_SLOTS_AT_ONCE = 2048  # that one block of the direct kernel counts by itself
 
@@ -81,9 +81,10 @@ TILES = {
     ("direct", "several"): Tile(8, 8, 1024, 1, registers=255),
     ("direct", "split"): Tile(4, 1, 1024, 1),
     ("gather", "many"): Tile(4, 1, 1024, 32),
+    ("gather", "narrow"): Tile(4, 1, 1024, 16, step=2),
     ("gather", "pair"): Tile(4, 1, 4096, 32, registers=64, step=1, unroll=2),
     ("gather", "quad"): Tile(4, 2, 1024, 32, registers=64, unroll=4),
-    ("gather", "single"): Tile(4, 4, 1024, 8),
+    ("gather", "single"): Tile(4, 2, 2048, 8, registers=64),
     ("gather", "few"): Tile(8, 1, 4096, 1, registers=128, step=1, ahead=1),
     ("gather", "several"): Tile(16, 4, 1024, 1, registers=128, ahead=1),
     ("gather", "split"): Tile(4, 1, 1024, 1, registers=128, step=1, ahead=1),
@@ -210,10 +211,10 @@ class Machine:
         # Reads from peers need many in flight, so the limits shrink with the share of the GPU that the blocks have.
         shrink = max(1, SPIN_DIVISOR // self.sharers)
         moved_bytes = tokens * (1 + fan_out) * hidden * itemsize
-        if tokens * shrink > GATHER_TOKENS * min(fan_out, 4) or moved_bytes * shrink > GATHER_BYTES or self.num_sms:
-            return None
         # A thread has eight loads in flight: fewer addresses for each token leave room for more pieces.
         unroll = min(max(2, next_power_of_2(fan_out)), 8)
+        if tokens * shrink > GATHER_TOKENS * min(unroll, 4) or moved_bytes * shrink > GATHER_BYTES or self.num_sms:
+            return None
         tile = TILES["gather", "several"]
         tile = tile._replace(rows=tile.rows * 8 // unroll)
         step = max(1, tile.warps * 32 // slots)
@@ -320,7 +321,7 @@ class Machine:
 
     def with_gather_registers(self, grid: Grid, weighted: bool, itemsize: int) -> Grid:
         """A large gather with just the registers for its loads. With more, an SM holds a block fewer."""
-        if grid.tile is not TILES["gather", "many"] or itemsize > 2:
+        if grid.tile not in (TILES["gather", "many"], TILES["gather", "narrow"]) or itemsize > 2:
             return grid
         # Where all blocks fit on the GPU at once anyway, the limit only slows an unweighted gather, by up to 2%.
         if not weighted and grid.blocks * self.sharers <= RESIDENT_GATHER_BLOCKS * (self.sms or 1):
@@ -352,11 +353,11 @@ def _grid(tile: Tile, tokens: int, block_tokens: int, splits: int, *, step: int,
 
 
 def _large_gather_tile(hidden: int, itemsize: int, fan_out: int) -> str:
-    if fan_out == 1:
-        return "single"
     if fan_out > 4 or itemsize > 2:
-        return "many"
-    return "pair" if fan_out == 2 and hidden > SHORT_ROW else "quad"
+        return "narrow" if hidden <= SHORT_ROW else "many"
+    if fan_out > 2 or hidden <= SHORT_ROW:
+        return "quad"
+    return "pair" if fan_out == 2 else "single"
 
 
 def _interpreter_tile(rows: int, hidden: int) -> Tile:
