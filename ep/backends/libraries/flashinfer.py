@@ -156,7 +156,7 @@ class FlashInfer:
         if scales is not None:
             sent |= {"rows": x.view(torch.uint8), "scales": scales}
         sent |= {f"payload {index}": payload for index, payload in enumerate(payloads)}
-        # Loading lazily is safe here: all ranks launch the same kernels, and only the last of them spins.
+        # Loading lazily is safe here: all ranks launch the same kernels, and no new one follows one that spins.
         with self._together("dispatch"):
             views = calls.dispatch(sent, self.alive)
         self.latest = AllToAllResult(

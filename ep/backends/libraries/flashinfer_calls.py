@@ -253,6 +253,11 @@ def _for_streams(group: Group) -> Any:
         def _acquire_workspace(self, mapping: Any, comm: Any, metainfo: torch.Tensor) -> dict[str, Any]:
             workspace = _workspace_of_streams(group, int(metainfo[self._index.WORKSPACE_SIZE_INDEX]))
             self._module.moe_a2a_initialize(workspace, metainfo, group.rank, group.size)
+            # Dispatch launches this kernel behind one that waits for the other ranks. Loading it only then can wait
+            # for the device, and keep those ranks from launching.
+            any_ids = torch.empty(group.size, 1, 1, dtype=torch.int32, device=group.device)
+            self._module.moe_a2a_sanitize_expert_ids(any_ids, workspace, metainfo, group.rank, -1, self._enable_pdl)
+            torch.cuda.current_stream().synchronize()
             group.barrier()
             # A second reference keeps destroy() from syncing the device, on which other ranks may be spinning.
             return {"workspace": workspace, "metainfo": metainfo, "views": {}, "refcount": 2, "round_owner": None}

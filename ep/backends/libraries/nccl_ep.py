@@ -45,7 +45,8 @@ NCCL_EP = Library(
     distribution="nccl-extensions",
     least_capability=9,
 )
-_SPARE_HANDLES = 3  # made at the start, because none can be made while a graph is captured
+_SPARE_HANDLES = 8  # kept for graphs, because none can be made while one is captured
+_MOST_PERMUTED_EXPERTS = 256  # on a rank
 _MOST_WARP_GROUPS = 14
 
 Result = TypeVar("Result")
@@ -62,6 +63,10 @@ def _has_unaligned_scales(config: Config, ranks: int) -> bool:
 def _has_unaligned_token_map(config: Config, ranks: int) -> bool:
     """The high-throughput dispatch asserts this, since it fetches the map in pieces of 16 bytes."""
     return not _is_low_latency(config) and config.max_tokens * (config.ranks_per_node or ranks) % 4 != 0
+
+
+def _has_too_many_to_permute(config: Config, ranks: int) -> bool:
+    return config.layout == "expert" and config.num_experts > _MOST_PERMUTED_EXPERTS * ranks
 
 
 def _lacks_network(config: Config, ranks: int) -> bool:
@@ -114,6 +119,7 @@ _LIMITS = Limits(
             ),
         ),
         ("throughput mode with max_tokens times a node's ranks no multiple of 4", _has_unaligned_token_map),
+        (f"the expert layout with over {_MOST_PERMUTED_EXPERTS} experts a rank", _has_too_many_to_permute),
         ("a top-k over the number of experts", lambda config, _: config.top_k > config.num_experts),
         ("a token's scales in no multiple of 16 bytes", _has_unaligned_scales),
         ("too few SMs for its experts in latency mode", _has_too_few_sms),
@@ -365,8 +371,11 @@ class NcclEP:
 
     def _bind(self, topk_ids: torch.Tensor, layout_info: Any) -> Any:
         """A handle for this routing. Ranks need not agree on which, since both ways make the same collectives."""
-        if not self.free_routes:
-            return self._new_route(topk_ids, layout_info)
+        if not torch.cuda.is_current_stream_capturing():
+            if len(self.free_routes) <= _SPARE_HANDLES:
+                return self._new_route(topk_ids, layout_info)
+        elif not self.free_routes:
+            raise StateError(f"at most {_SPARE_HANDLES} captured dispatches can have live results")
         route = self.free_routes.pop()
         route.update(
             self._tensor(topk_ids), layout_info=None if self.low_latency else layout_info, stream=self._stream()
