@@ -27,6 +27,7 @@ from ep.settings import Settings
 # Seconds for the checks that go on while there is time. Named cases come on top.
 _CPU_BUDGET_S = {"smoke": 20, "pr": 120, "nightly": 1800}
 _GPU_BUDGET_S = {"smoke": 20, "pr": 60, "nightly": 1800}
+_INTERPRETED_PR_BUDGET_S = 50  # the native kernels' named cases alone take most of that tier's time on a CPU
 _MOST_HANGS = 3  # each costs a timeout, and a backend that hangs at all often hangs everywhere
 _SHRINK_S = 80.0  # in all; a failure gets a quarter of what is left
 _PRECOMPILED_CASES = 60  # of each check; a sweep seldom has time for more
@@ -111,9 +112,14 @@ class Checker:
             seed=self.settings.seed,
             tier=self.settings.tier,
             memory_bytes=self.case_runner.memory_bytes,
-            budget_s=check.share * budget_s(self.settings),
+            budget_s=check.share * self._budget_s(),
             fixed=dict(check.fixed),
         )
+
+    def _budget_s(self) -> float:
+        if self.case_runner.target.interpreted and self.settings.tier == "pr":
+            return self.settings.budget or _INTERPRETED_PR_BUDGET_S
+        return budget_s(self.settings)
 
     def precompiling(self, checks: Sequence[Check]) -> AbstractContextManager[None]:
         """Compile for a library that has a cache of its own now, and for native kernels while the block lasts."""

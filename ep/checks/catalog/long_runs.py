@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from ep.checks.case import MAX_TRIPS, Case
-from ep.checks.catalog.design import Check, Designer, Fields, in_variants
+from ep.checks.catalog.design import COMMON_VARIANTS, Check, Designer, Fields, Unfit, in_variants
 from ep.checks.catalog.formats import payload_fields
 from ep.contract.config import Config
 from ep.contract.rounding import ceil_div
@@ -58,7 +58,7 @@ def reuse(designer: Designer, *, borrow: bool = False) -> Iterator[Case]:
         designer,
         configs=[designer.config(borrow=borrow)],
         rounds=[varying | {"delay": designer.ranks - 1}, varying | {"delay": 0}],
-        first_trips=_FIRST_TRIPS_FOR_RARE_FAULTS if designer.is_main_variant else _FIRST_TRIPS,
+        first_trips=_FIRST_TRIPS_FOR_RARE_FAULTS if designer.is_main_variant and not designer.is_slow else _FIRST_TRIPS,
         most_trips=200,
     )
 
@@ -82,6 +82,8 @@ def _long_run(
         seeded = [common | fields | {"seed": seed + number} for number, fields in enumerate(rounds)]
         return designer.case(*seeded, config=config)
 
+    if designer.is_slow and designer.fixed and designer.fixed not in COMMON_VARIANTS:
+        raise Unfit("in the interpreter, this variant is left to the nightly tier")
     if designer.tier == "nightly":
         most_trips = MAX_TRIPS // 2
 

@@ -23,8 +23,6 @@ def determinism(designer: Designer) -> Iterator[Case]:
         # A late rank costs time, so only the usual dtype on the run's own nodes has one.
         is_plain = config.dtype != torch.float32 and config.ranks_per_node == designer.target.ranks_per_node
         late: tuple[int, ...] = (0, designer.ranks - 1) if is_plain or len(designer.limits.dtypes) == 1 else ()
-        if designer.is_slow and {"layout": config.layout, "mode": config.mode} not in COMMON_VARIANTS:
-            late = ()
         rounds: list[Fields] = [{"repeats": 3}, *({"delay": rank} for rank in late)]
         case = designer.case(*rounds, config=config, script="determinism")
         yield case.with_rounds(tokens=designer.full_tokens(config))
@@ -77,6 +75,8 @@ def _configs(designer: Designer) -> Iterator[Config]:
     most_tokens = _SMALL_BATCH if designer.target.interpreted else _LARGE_BATCH
     shape = {"top_k": top_k, "max_tokens": min(most_tokens, limits.max_tokens or most_tokens)}
     for variant in designer.supported_variants():
+        if designer.is_slow and variant not in COMMON_VARIANTS:
+            continue
         config = designer.first_config(variant | shape, variant)
         if config is None:
             continue
