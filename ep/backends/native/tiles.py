@@ -26,9 +26,11 @@ MEDIUM_ROW = 4096
 DIRECT_BYTES = 48 << 20
 DIRECT_QUANTISED_VALUES = 3 << 19  # beyond these, the arithmetic needs more SMs
 GATHER_BYTES = 64 << 20
-GATHER_TOKENS = 256  # for each address that a token has: at least two count, and at most four
+GATHER_TOKENS = 16  # for each block and each of a token's addresses, of which at least two count and at most four
 DIRECT_STEPS = (1, 2, 4, 16, 32, 64)  # a block's tokens are rounded up to one of these
 MOST_SLOTS_AT_ONCE = 2048  # that one block of the direct kernel counts by itself
+LEAST_PART_TOKENS = 8  # with more for each block, the blocks count their own
+_INTERPRETER_BLOCKS = 2  # of the direct kernel
 
 # What is brought into L2 while memory would otherwise idle. More than 20 MB in all no longer stays there until its use.
 DIRECT_AHEAD_BYTES = 160 << 10  # by each block
@@ -213,7 +215,8 @@ class Machine:
         moved_bytes = tokens * (1 + fan_out) * hidden * itemsize
         # A thread has eight loads in flight: fewer addresses for each token leave room for more pieces.
         unroll = min(max(2, next_power_of_2(fan_out)), 8)
-        if tokens * shrink > GATHER_TOKENS * min(unroll, 4) or moved_bytes * shrink > GATHER_BYTES or self.num_sms:
+        most_tokens = GATHER_TOKENS * part.sms * min(unroll, 4)
+        if tokens * shrink > most_tokens or moved_bytes * shrink > GATHER_BYTES or self.num_sms:
             return None
         tile = TILES["gather", "several"]
         tile = tile._replace(rows=tile.rows * 8 // unroll)
@@ -265,8 +268,8 @@ class Machine:
         One block counts a few tokens by itself. For more, each counts its own, if the layout allows that `by_parts`.
         """
         all_tokens = next((size for size in (16, 32, 64, 128) if tokens <= size), BY_PARTS.value)
-        # The interpreter takes at most 32 tokens here, and should count in both ways.
-        if all_tokens * slots > MOST_SLOTS_AT_ONCE or (self.sms is None and by_parts and tokens > 16):
+        has_large_parts = by_parts and tokens > LEAST_PART_TOKENS * (self.sms or _INTERPRETER_BLOCKS)
+        if has_large_parts or all_tokens * slots > MOST_SLOTS_AT_ONCE:
             all_tokens = BY_PARTS.value
         if tokens > 128 and (
             tokens * (1 + fan_out) * hidden * itemsize > DIRECT_BYTES
@@ -274,7 +277,7 @@ class Machine:
         ):
             return None
         if self.sms is None:
-            tile, blocks, unroll = _interpreter_tile(1 if tokens <= 2 else 16, hidden), 2, 1
+            tile, blocks, unroll = _interpreter_tile(1 if tokens <= 2 else 16, hidden), _INTERPRETER_BLOCKS, 1
         else:
             if tokens > self.limit(self.sms):
                 tile = TILES["direct", "several"]
