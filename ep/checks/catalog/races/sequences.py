@@ -139,7 +139,7 @@ def large(designer: Designer) -> Iterator[Case]:
     if not _is_thorough(designer):
         raise Unfit("in the interpreter, this variant is left to the nightly tier")
     if designer.target.interpreted:  # it asks the pretend GPU for its size, and takes _LARGE for a prefill
-        rounds = [{"tokens": tokens, "exact": False} for tokens in ((_LARGE, 2), (_LARGE, _LARGE))]
+        rounds = [{"tokens": tokens, "exact": False} for tokens in ((_LARGE, 16), (_LARGE, _LARGE))]
         yield from _case(designer, {}, *rounds)
         return
     most = _PAST_DECODE.get(designer.tier, _PAST_DECODE["pr"])
