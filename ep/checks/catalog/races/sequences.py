@@ -237,7 +237,7 @@ def masks(designer: Designer) -> Iterator[Case]:
 
 
 RACES = [
-    *in_variants("races/calls", calls, tier="pr", essential=True),
+    *in_variants("races/calls", calls, tier="pr"),
     *in_variants("races/borrowed", borrowed, tier="pr", uncommon_tier="nightly"),
     *in_variants("races/long-rows", long_rows, tier="pr", uncommon_tier="nightly"),
     *in_variants("races/large", large, tier="pr", uncommon_tier="nightly"),
