@@ -19,6 +19,7 @@ from ep.backends.libraries import nccl_ep
 from ep.backends.reference import Reference
 from ep.checks.case import Case, Round
 from ep.checks.on_rank.scripts import run_case
+from ep.contract.errors import StateError
 from ep.ranks.streams import StreamGroup, ThreadBarrier
 
 if find_spec("nccl"):
@@ -118,7 +119,8 @@ class Handle:
         written.append((outputs.topk_weights, got.topk_weights))
         if self.layout != "EXPERT_MAJOR":
             assert outputs.topk_idx.buffer.dtype == (torch.int32 if self.low_latency else torch.int64)
-            written.append((outputs.topk_idx, got.topk_ids.to(outputs.topk_idx.buffer.fill_(-1).dtype)))
+            outputs.topk_idx.buffer.fill_(-1 if self.low_latency else 1)  # FLAT leaves its padding as it was
+            written.append((outputs.topk_idx, got.topk_ids.to(outputs.topk_idx.buffer.dtype)))
         for out, values in written:
             out.buffer.view(-1, values.shape[1]).view(torch.uint8)[self.places] = values.view(torch.uint8)
 
@@ -156,6 +158,7 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(nccl_ep, "_communicator", lambda group: group)
     monkeypatch.setattr(nccl_ep, "shares_a_gpu", lambda group: False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: SimpleNamespace(cuda_stream=0, synchronize=lambda: 0))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
 
 
 @pytest.mark.parametrize(
@@ -192,6 +195,33 @@ def test_nccl_is_told_of_a_shared_gpu_while_the_communicator_is_made(stand_in, m
     nccl_ep.NcclEP(group, ep.Config(num_experts=4, top_k=2, hidden=512, max_tokens=3)).close()
     assert seen == [("1", None)]
     assert (os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE"), os.environ["NCCL_HOSTID"]) == (None, "ep-rank-0")
+
+
+def test_live_eager_results_leave_the_spare_handles_for_graphs(stand_in, monkeypatch):
+    group = StreamGroup(0, ThreadBarrier(1), torch.device("cpu"))
+    group.process_group = group
+    backend = nccl_ep.NcclEP(group, ep.Config(num_experts=4, top_k=2, hidden=512, max_tokens=4))
+    inputs = torch.ones(1, 512, dtype=torch.bfloat16), torch.tensor([[0, 1]]), torch.ones(1, 2)
+    results = [backend.dispatch(*inputs) for _ in range(10)]
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.delattr(Group, "create_handle")
+    results += [backend.dispatch(*inputs, exact=False) for _ in range(8)]
+    assert len({id(result.route) for result in results}) == 18
+    with pytest.raises(StateError, match="at most 8 captured"):
+        backend.dispatch(*inputs, exact=False)
+
+
+@pytest.mark.parametrize(
+    ("taken", "asserted"),
+    [
+        ({"max_tokens": 258}, {"max_tokens": 257}),
+        ({"layout": "expert", "num_experts": 512}, {"layout": "expert", "num_experts": 520}),
+    ],
+)
+def test_shapes_on_which_the_library_aborts_are_refused(taken, asserted):
+    shape = {"num_experts": 8, "top_k": 2, "hidden": 512, "max_tokens": 16}
+    assert not nccl_ep.NcclEP.limits.refusal(ep.Config(**shape | taken), 2)
+    assert nccl_ep.NcclEP.limits.refusal(ep.Config(**shape | asserted), 2)
 
 
 @pytest.mark.skipif(installed is None, reason="nccl-extensions is not installed")
