@@ -1,6 +1,6 @@
 """Seeded faults in the native kernels' code for the contract's optional features."""
 
-from ep.checks.faults.mutation import Edit, Mutant
+from ep.checks.faults.mutation import Edit, Mutant, UnchainedMutant
 from ep.checks.faults.registry import fault
 
 _FORMATS = "edges/fp8/rank-throughput"
@@ -39,22 +39,22 @@ class KernelCopiesScalesAsWholeWords(Mutant):
 
 
 @fault("capacity", "edges/full-capacity/batched-latency", "^dispatch")
-class KernelDropsLastRowOfBatch(Mutant):
+class KernelDropsLastRowOfBatch(UnchainedMutant):
     edit = Edit("route_slots", r"first_expert\(node, rank\) \+ 1\)", r"\g<0> - 1")
 
 
 @fault("capacity", "edges/full-capacity/batched-latency", "expert_counts")
-class KernelCountsOneShortOfFullBatch(Mutant):
+class KernelCountsOneShortOfFullBatch(UnchainedMutant):
     edit = Edit("fit_to_batches", r"tl\.minimum\(counts, batch_rows\)", "tl.minimum(counts, batch_rows - 1)")
 
 
 @fault("other", "edges/plain/batched-latency", "^dispatch")
-class KernelPacksBatchesTogether(Mutant):
+class KernelPacksBatchesTogether(UnchainedMutant):
     edit = Edit("first_rows", r"BY_EXPERT == IN_BATCHES", "False")
 
 
 @fault("empty-expert", "edges/empty-experts/batched-latency", "^dispatch")
-class KernelForgetsEmptyBatches(Mutant):
+class KernelForgetsEmptyBatches(UnchainedMutant):
     edit = Edit(
         "live_row",
         r"begun = offsets <= number",
@@ -63,7 +63,7 @@ class KernelForgetsEmptyBatches(Mutant):
 
 
 @fault("many-experts", "many-experts/batched-latency", "^dispatch")
-class KernelFindsRowsInFirstBatchesOnly(Mutant):
+class KernelFindsRowsInFirstBatchesOnly(UnchainedMutant):
     edit = Edit("live_row", r"while first < held", "while first < tl.minimum(held, OFFSETS_AT_ONCE)")
 
 

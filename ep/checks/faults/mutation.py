@@ -13,7 +13,9 @@ from typing import ClassVar, NamedTuple
 
 from ep import kernels
 from ep.backends.native import Buffer
+from ep.backends.native.geometry import Geometry
 from ep.backends.native.kernel_set import KernelSet
+from ep.backends.native.tiles import Machine
 from ep.contract.config import Config
 from ep.contract.errors import UnavailableError
 from ep.contract.group import Group
@@ -60,15 +62,29 @@ def kernel_sources() -> dict[str, str]:
 
 class Mutant(Buffer):
     edit: ClassVar[Edit]
+    unchanged: ClassVar[type[KernelSet]] = KernelSet
 
     def __init__(self, group: Group, config: Config) -> None:
         with _copying:
-            type(self)._kernel_set = _changed_kernels(type(self).__name__, self.edit)
+            changed = _changed_kernels(type(self).__name__, self.edit, self.unchanged)  # type: ignore[arg-type]
+            type(self)._kernel_set = changed
         super().__init__(group, config)
 
 
+class _UnchainedKernels(KernelSet):
+    def __init__(self, config: Config, geometry: Geometry, machine: Machine, device_index: int | None) -> None:
+        geometry.chained = False  # each kernel set has a geometry of its own
+        super().__init__(config, geometry, machine, device_index)
+
+
+class UnchainedMutant(Mutant):
+    """It sends a row for each slot. A chain through misplaced rows would end wherever stale memory sent it."""
+
+    unchanged = _UnchainedKernels
+
+
 @cache
-def _changed_kernels(name: str, edit: Edit) -> type[KernelSet]:
+def _changed_kernels(name: str, edit: Edit, unchanged: type[KernelSet] = KernelSet) -> type[KernelSet]:
     """A kernel set that takes every kernel from a copy of its module. `name` tells this copy from others."""
     sources = edit.apply()
     copies = {}
@@ -76,7 +92,7 @@ def _changed_kernels(name: str, edit: Edit) -> type[KernelSet]:
         if attribute.endswith("_kernel"):
             module = _load_copy(name, kernel.fn.__module__, sources)
             copies[attribute] = getattr(module, kernel.fn.__name__)
-    return type(f"{name}Kernels", (KernelSet,), copies)
+    return type(f"{name}Kernels", (unchanged,), copies)
 
 
 def _load_copy(name: str, module: str, sources: dict[str, str]) -> ModuleType:
