@@ -405,10 +405,11 @@ class Endpoint:
         """
         handle, kind = inputs.handle, inputs.kind
         aligned = offer.y % 16 == 0 and offer.y_stride_bytes % 16 == 0 and is_aligned(kind.hidden, out, bias)
-        may_wait = wait and self._has_peers and self.spin_permit.max_blocks > 1
+        waits = wait and self._has_peers
+        may_wait = waits and self.spin_permit.max_blocks > 1
         kernel, grid = self.kernels.gather(kind, out.shape[0], aligned, may_wait)
         # A small grid does a phase itself. For a larger one, a kernel of one block does it, before or after.
-        waits_itself = wait and self._has_peers and self.spin_permit.allows(grid.blocks)
+        waits_itself = waits and self.spin_permit.allows(grid.blocks)
         leaves = final and self._has_peers
         leaves_itself = leaves and self._signals_by_block(grid.blocks)
         flags = GatherFlags(announce=announce and waits_itself, wait_first=waits_itself, then_leave=leaves_itself)

@@ -29,6 +29,11 @@ class Choice(NamedTuple):
     grid: Grid
 
 
+def _quantised_bits(kind: RowKind, prequantised: bool) -> int:
+    """The width of the values that a dispatch makes, or 0 if it only copies."""
+    return kind.quantisation.element.bits if kind.quantisation and not prequantised else 0
+
+
 class KernelSet:
     # Attributes, so that a seeded fault can put a changed kernel in their place.
     plan_kernel = plan.ep_dispatch_plan
@@ -53,7 +58,7 @@ class KernelSet:
     def __init__(self, config: Config, geometry: Geometry, machine: Machine, device_index: int | None) -> None:
         # Triton's cache key for a kernel depends on which kernels it has hashed before. In any other order than a
         # fixed one, what one process has compiled would be of no use to the next.
-        for name in _KERNEL_NAMES:
+        for name in KERNEL_NAMES:
             hash(getattr(self, name))
         self._config = config
         self._geometry = geometry
@@ -136,9 +141,8 @@ class KernelSet:
         return self._machine.plan_parts(geometry.bucket, tokens // geometry.segments, geometry.plan_step)
 
     def scatter(self, kind: RowKind, prequantised: bool, tokens: int, aligned: bool) -> Choice:
-        quantised_bits = kind.quantisation.element.bits if kind.quantisation and not prequantised else 0
         aligned = aligned and kind.row_bytes % 16 == 0
-        grid = self._token_grid("scatter", kind, tokens, aligned, quantised_bits)
+        grid = self._token_grid("scatter", kind, tokens, aligned, _quantised_bits(kind, prequantised))
         return self._choose(self.scatter_kernel, grid, kind, aligned, **self._format_constants(kind, prequantised))
 
     def direct(self, kind: RowKind, prequantised: bool, tokens: int, aligned: bool) -> Choice | None:
@@ -154,7 +158,7 @@ class KernelSet:
         grid = self._small_call_machine.direct_grid(
             tokens, kind.hidden,
             itemsize=kind.dtype.itemsize, fan_out=geometry.fan_out, slots=geometry.slots, by_parts=by_parts,
-            quantises=kind.quantisation is not None and not prequantised,
+            quantises=_quantised_bits(kind, prequantised) > 0,
         )  # fmt: skip
         if grid is None:
             return None
@@ -250,7 +254,7 @@ class KernelSet:
         return [self.plan, *chosen, *signalling, *self._optional_variants(tokens, aligned)]
 
 
-_KERNEL_NAMES = [name for name in vars(KernelSet) if name.endswith("_kernel")]
+KERNEL_NAMES = [name for name in vars(KernelSet) if name.endswith("_kernel")]
 
 
 @lru_cache(maxsize=64)

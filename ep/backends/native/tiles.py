@@ -11,6 +11,7 @@ from triton import next_power_of_2
 
 from ep.contract.rounding import ceil_div
 from ep.kernels.direct import BY_PARTS
+from ep.kernels.plan import WORD_RANKS
 from ep.kernels.signals import MAX_SHARES
 
 MAX_PARTS = 128  # in a segment; one block sums them
@@ -150,7 +151,7 @@ class Machine:
         cells = 8 * TILES["plan", bucket].rows
         if bucket == "expert":
             return max(1, cells // slots)
-        if ranks <= 8:
+        if ranks <= WORD_RANKS.value:
             return max(1, min(cells // 8, 2 * cells // slots))
         return max(1, min(cells // 8, 8 * cells // (slots * max(slots, ranks))))
 

@@ -14,7 +14,7 @@ from typing import ClassVar, NamedTuple
 from ep import kernels
 from ep.backends.native import Buffer
 from ep.backends.native.geometry import Geometry
-from ep.backends.native.kernel_set import KernelSet
+from ep.backends.native.kernel_set import KERNEL_NAMES, KernelSet
 from ep.backends.native.tiles import Machine
 from ep.contract.config import Config
 from ep.contract.errors import UnavailableError
@@ -88,10 +88,10 @@ def _changed_kernels(name: str, edit: Edit, unchanged: type[KernelSet] = KernelS
     """A kernel set that takes every kernel from a copy of its module. `name` tells this copy from others."""
     sources = edit.apply()
     copies = {}
-    for attribute, kernel in vars(KernelSet).items():
-        if attribute.endswith("_kernel"):
-            module = _load_copy(name, kernel.fn.__module__, sources)
-            copies[attribute] = getattr(module, kernel.fn.__name__)
+    for attribute in KERNEL_NAMES:
+        function = getattr(KernelSet, attribute).fn
+        module = _load_copy(name, function.__module__, sources)
+        copies[attribute] = getattr(module, function.__name__)
     return type(f"{name}Kernels", (unchanged,), copies)
 
 
